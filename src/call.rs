@@ -1,0 +1,148 @@
+//! What ranks must agree on for one call, and its form on the wire.
+
+use std::fmt;
+
+use crate::number::{DataType, Op};
+
+/// The most ranks that a communicator can have.
+pub const MAX_RANKS: usize = 4096;
+
+/// The kinds of call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Collective {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    Broadcast,
+    Reduce,
+    AllToAll,
+    Gather,
+    Scatter,
+    Barrier,
+    /// A send, or the receive that matches it. These stand outside the sequence of collectives.
+    Transfer,
+}
+
+impl Collective {
+    pub const ALL: &[Self] = {
+        use Collective::*;
+        &[AllReduce, AllGather, ReduceScatter, Broadcast, Reduce, AllToAll, Gather, Scatter, Barrier, Transfer]
+    };
+
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
+    }
+
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether the count is that of one rank's block, and some buffer holds a block for each rank.
+    pub fn counts_blocks(self) -> bool {
+        matches!(self, Self::AllGather | Self::ReduceScatter | Self::AllToAll | Self::Gather | Self::Scatter)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::Broadcast => "broadcast",
+            Self::Reduce => "reduce",
+            Self::AllToAll => "all_to_all",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::Barrier => "barrier",
+            Self::Transfer => "send/receive",
+        }
+    }
+}
+
+/// A call, without its buffers. Fields that the collective does not use are zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Call {
+    pub collective: Collective,
+    /// Elements, as NCCL counts them for this collective. Below 2^56.
+    pub count: usize,
+    pub data_type: DataType,
+    pub op: Op,
+    pub root: usize,
+    /// Each rank multiplies its input by its own scalar first.
+    pub premultiplied: bool,
+    /// Each rank adds its own bias to the result.
+    pub biased: bool,
+}
+
+/// A call and its place in the sequence, as the two 56-bit words that head every message.
+///
+/// The first is the count; the second has the sequence number's low 24 bits above [`Call::shape`].
+pub(crate) type Descriptor = [u64; 2];
+
+impl Call {
+    pub fn new(collective: Collective, count: usize, data_type: DataType) -> Self {
+        Self { collective, count, data_type, op: Op::Sum, root: 0, premultiplied: false, biased: false }
+    }
+
+    /// `count` in bytes.
+    pub fn bytes(&self) -> usize {
+        self.count * self.data_type.size()
+    }
+
+    /// Everything but the count, in one word. `kernels/layout.h` reads the type and the operator.
+    pub fn shape(&self) -> u32 {
+        self.collective as u32
+            | (self.data_type as u32) << 4
+            | (self.op as u32) << 8
+            | u32::from(self.premultiplied) << 12
+            | u32::from(self.biased) << 13
+            | (self.root as u32) << 16
+    }
+
+    pub fn descriptor(&self, sequence: u32) -> Descriptor {
+        [self.count as u64, u64::from(sequence & 0xff_ffff) << 32 | u64::from(self.shape())]
+    }
+
+    /// The sequence number and call in a descriptor, which may come from a peer.
+    pub fn from_descriptor([count, word]: Descriptor) -> Option<(u32, Self)> {
+        let field = |shift: u32, bits: u32| (word >> shift) as usize & ((1 << bits) - 1);
+        let call = Self {
+            collective: *Collective::ALL.get(field(0, 4))?,
+            count: count as usize,
+            data_type: *DataType::ALL.get(field(4, 4))?,
+            op: *Op::ALL.get(field(8, 4))?,
+            premultiplied: field(12, 1) == 1,
+            biased: field(13, 1) == 1,
+            root: field(16, 16),
+        };
+        Some((field(32, 24) as u32, call))
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.collective.name())?;
+        if self.collective == Collective::Barrier {
+            return Ok(());
+        }
+        write!(f, "(count {}, {}", self.count, self.data_type)?;
+        if self.collective.reduces() {
+            write!(f, ", {}{}", if self.premultiplied { "pre-multiplied " } else { "" }, self.op)?;
+        }
+        if self.biased {
+            f.write_str(", with bias")?;
+        }
+        if self.collective.has_root() {
+            write!(f, ", root {}", self.root)?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// A descriptor in words, such as `all_reduce(count 7, f32, sum) as call 3`.
+pub(crate) fn describe(descriptor: Descriptor) -> String {
+    match Call::from_descriptor(descriptor) {
+        Some((_, call)) if call.collective == Collective::Transfer => call.to_string(),
+        Some((sequence, call)) => format!("{call} as call {}", sequence + 1),
+        None => "an unreadable call".into(),
+    }
+}

@@ -1,0 +1,156 @@
+//! The environment's settings, parsed once per communicator into one typed value.
+
+use std::time::Duration;
+
+use crate::error::{Result, error};
+
+/// Start-up's deadline when `CONVOKE_TIMEOUT` is unset.
+const START_UP: Duration = Duration::from_secs(600);
+
+/// The `NCCL_*` variables that convoke reads.
+const HONOURED: &[&str] = &[
+    "NCCL_COMM_ID",
+    "NCCL_DEBUG",
+    "NCCL_DEBUG_FILE",
+    "NCCL_HOSTID",
+    "NCCL_IB_DISABLE",
+    "NCCL_MAX_CTAS",
+    "NCCL_P2P_DISABLE",
+    "NCCL_SHM_DISABLE",
+    "NCCL_SOCKET_FAMILY",
+    "NCCL_SOCKET_IFNAME",
+];
+
+/// An IP version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    V4,
+    V6,
+}
+
+/// Every setting of a communicator.
+#[derive(Clone, Debug)]
+pub(crate) struct Config {
+    /// `CONVOKE_TIMEOUT`.
+    pub timeout: Option<Duration>,
+    /// `CONVOKE_ZERO_COPY`.
+    pub zero_copy: bool,
+    /// `CONVOKE_REPRODUCIBLE`.
+    pub reproducible: bool,
+    /// `CONVOKE_SECRET`: what ranks that meet at a fixed address must all know.
+    pub secret: Option<String>,
+    /// `NCCL_SOCKET_IFNAME`, in NCCL's syntax.
+    pub interfaces: Option<String>,
+    /// `NCCL_SOCKET_FAMILY`.
+    pub family: Option<Family>,
+    /// `NCCL_COMM_ID`, as `host:port`.
+    pub comm_id: Option<String>,
+    /// `NCCL_HOSTID`.
+    pub host_id: Option<String>,
+    /// `NCCL_MAX_CTAS`.
+    pub max_blocks: Option<usize>,
+    /// Not `NCCL_P2P_DISABLE`.
+    pub peer_access: bool,
+    /// Not `NCCL_SHM_DISABLE`.
+    pub shared_memory: bool,
+    /// Not `NCCL_IB_DISABLE`.
+    pub fabric: bool,
+}
+
+impl Config {
+    pub fn from_env() -> Result<Self> {
+        Self::parse(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+    }
+
+    /// Reads the settings from `lookup`. An empty value counts as unset.
+    pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let text = |name: &str| lookup(name).map(|value| value.trim().to_owned()).filter(|v| !v.is_empty());
+        let switch = |name, unset| Ok::<_, crate::Error>(read(name, text(name), "0 or 1", flag)?.unwrap_or(unset));
+        let name = "CONVOKE_TIMEOUT";
+        let timeout = read(name, text(name), "a number of seconds above 0", seconds)?;
+        let name = "NCCL_SOCKET_FAMILY";
+        let family = read(name, text(name), "AF_INET or AF_INET6", family)?;
+        let name = "NCCL_MAX_CTAS";
+        let max_blocks = read(name, text(name), "a whole number above 0", |v| v.parse().ok().filter(|&n| n > 0))?;
+        Ok(Self {
+            timeout,
+            zero_copy: switch("CONVOKE_ZERO_COPY", true)?,
+            reproducible: switch("CONVOKE_REPRODUCIBLE", false)?,
+            secret: text("CONVOKE_SECRET"),
+            interfaces: text("NCCL_SOCKET_IFNAME"),
+            family,
+            comm_id: text("NCCL_COMM_ID"),
+            host_id: text("NCCL_HOSTID"),
+            max_blocks,
+            peer_access: !switch("NCCL_P2P_DISABLE", false)?,
+            shared_memory: !switch("NCCL_SHM_DISABLE", false)?,
+            fabric: !switch("NCCL_IB_DISABLE", false)?,
+        })
+    }
+
+    /// How long start-up may take.
+    pub fn start_up(&self) -> Duration {
+        self.timeout.unwrap_or(START_UP)
+    }
+}
+
+/// The `NCCL_*` and `RCCL_*` variables that are set and mean nothing here.
+pub(crate) fn ignored_variables() -> Vec<String> {
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names.filter(|name| (name.starts_with("NCCL_") || name.starts_with("RCCL_")) && !HONOURED.contains(&&**name)).collect()
+}
+
+fn read<T>(name: &str, value: Option<String>, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let parse = |value: String| {
+        parse(&value.to_lowercase()).ok_or_else(|| error!(InvalidArgument, "{name} is {value:?}; it must be {wanted}"))
+    };
+    value.map(parse).transpose()
+}
+
+fn flag(value: &str) -> Option<bool> {
+    match value {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+fn seconds(value: &str) -> Option<Duration> {
+    /// Longer deadlines are cut to this, so that adding one to an instant cannot overflow.
+    const CENTURY: f64 = 3.2e9;
+    let seconds: f64 = value.strip_suffix('s').unwrap_or(value).trim_end().parse().ok()?;
+    (seconds > 0.0).then(|| Duration::from_secs_f64(seconds.min(CENTURY)))
+}
+
+fn family(value: &str) -> Option<Family> {
+    match value {
+        "af_inet" => Some(Family::V4),
+        "af_inet6" => Some(Family::V6),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Config> {
+        Config::parse(|asked| (asked == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        assert_eq!(with("CONVOKE_TIMEOUT", " 1.5s ").unwrap().timeout, Some(Duration::from_millis(1500)));
+        assert_eq!(with("CONVOKE_TIMEOUT", "").unwrap().timeout, None);
+        assert!(!with("CONVOKE_ZERO_COPY", "Off").unwrap().zero_copy);
+        assert_eq!(with("NCCL_SOCKET_FAMILY", "AF_INET6").unwrap().family, Some(Family::V6));
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_its_variable() {
+        for (name, value) in [("CONVOKE_TIMEOUT", "-1"), ("CONVOKE_TIMEOUT", "nan"), ("NCCL_MAX_CTAS", "0")] {
+            let text = with(name, value).unwrap_err().to_string();
+            assert!(text.contains(name) && text.contains(value), "{text}");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The one error type: a kind for programs, and a sentence for people.
+
+use std::{fmt, io};
+
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+/// The result of any fallible convoke call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. The text names the cause, and the rank at fault as `rank N`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error {
+    kind: ErrorKind,
+    text: Box<str>,
+}
+
+/// The broad class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting was refused. The communicator stays usable.
+    InvalidArgument,
+    /// The call is not possible in this state, or is not offered.
+    InvalidUsage,
+    /// Ranks made calls that do not agree.
+    Mismatch,
+    /// A peer died, left early or failed.
+    Remote,
+    /// A deadline passed.
+    Timeout,
+    /// This rank was aborted, or its process is ending.
+    Aborted,
+    /// The operating system refused something.
+    System,
+    /// The GPU or its driver refused something.
+    Device,
+    /// A bug in convoke.
+    Internal,
+}
+
+/// Builds an [`Error`] from a kind and a format string.
+macro_rules! error {
+    ($kind:ident, $($text:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($text)+))
+    };
+}
+pub(crate) use error;
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<Box<str>>) -> Self {
+        Self { kind, text: text.into() }
+    }
+
+    /// A failure to do `action`. When a resource ran out, the text names it and its limit.
+    pub(crate) fn system(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let limit = |resource| getrlimit(resource).current.map_or("unlimited".into(), |n| n.to_string());
+        let hint = match cause.raw_os_error() {
+            Some(libc::EMFILE | libc::ETOOMANYREFS) => {
+                format!("; the limit on open files (ulimit -n) is {}", limit(Resource::Nofile))
+            }
+            Some(libc::ENFILE) => "; the system's limit on open files (fs.file-max) is reached".into(),
+            Some(libc::ENOMEM) => format!("; the limit on memory (ulimit -v), in bytes, is {}", limit(Resource::As)),
+            Some(libc::EAGAIN) => format!(
+                "; the limit on threads (ulimit -u) is {}, and on memory (ulimit -v), in bytes, {}",
+                limit(Resource::Nproc),
+                limit(Resource::As)
+            ),
+            _ => String::new(),
+        };
+        error!(System, "cannot {action}: {cause}{hint}")
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<convoke_proxy::Refused> for Error {
+    fn from(refused: convoke_proxy::Refused) -> Self {
+        error!(Aborted, "{refused}")
+    }
+}

@@ -1,0 +1,98 @@
+//! Schedules: what one rank does in one collective, as data. Pure: no unsafe code, no I/O.
+//!
+//! A call's buffers are cut into equal **chunks**. A **step** reduces a list of places, in order, and
+//! writes the result to a list of places. A **round** is a set of independent steps that share one
+//! wait and one post: it waits for a message from each rank that it receives from and for room with
+//! each rank that it sends to, runs its steps in any order, then posts one message to each of the latter.
+//!
+//! Schedules know no sizes. An executor divides every chunk among its **lanes**, which have FIFOs of
+//! their own and share no byte, and each lane runs all rounds once per **slice** of its share.
+
+#![forbid(unsafe_code)]
+
+/// One rank's part in one collective.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Schedule {
+    /// The same on every rank.
+    pub layout: Layout,
+    pub rounds: Vec<Round>,
+}
+
+/// What the schedules of all ranks have in common, so that all cut the data alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Layout {
+    /// Chunks in the largest buffer. Where the collective counts blocks, a chunk is one rank's block.
+    /// Elsewhere the last chunks may be short or empty.
+    pub chunks: usize,
+    /// The most positions in any message; at least 1.
+    pub width: usize,
+    /// The most scratch places that any rank uses.
+    pub scratch: usize,
+}
+
+/// How messages travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Wire {
+    /// Data shares a store or a cache line with its flag.
+    Flagged,
+    /// Data goes through a FIFO's slots.
+    Slots,
+    /// Ranks address each other's buffers. The schedule is one round, which the executor puts between
+    /// two barriers with all of the round's peers.
+    Mapped,
+}
+
+/// Steps that wait together and post together.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Round {
+    /// The ranks that this round takes one message from. A message that no step reads is a token: it
+    /// carries only the call's descriptor.
+    pub receives: Vec<usize>,
+    /// The ranks that this round posts one message to.
+    pub sends: Vec<usize>,
+    pub steps: Vec<Step>,
+}
+
+/// Reduces `sources` from left to right and writes the result to every target. One source is a copy.
+///
+/// It works element by element, so a target may be one of its own sources.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Step {
+    /// The chunk whose length this step has.
+    pub chunk: usize,
+    pub sources: Vec<Place>,
+    pub targets: Vec<Place>,
+    pub action: Action,
+}
+
+/// What a step computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    /// The call's operator; an average is still a sum.
+    Combine,
+    /// The same, with every rank now counted: an average is divided here.
+    Complete,
+    /// The one source times this rank's scalar.
+    Scale,
+    /// A sum, whatever the call's operator.
+    Add,
+}
+
+/// Where a step reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    /// A chunk of this rank's input. A buffer of one block has only chunk 0.
+    Input(usize),
+    /// A chunk of this rank's output.
+    Output(usize),
+    /// A chunk of this rank's bias.
+    Bias(usize),
+    /// Private room for one slice, which holds nothing when the first round starts.
+    Scratch(usize),
+    /// A position in this round's message: from `peer` as a source, to `peer` as a target.
+    Fifo { peer: usize, position: usize },
+    /// A chunk of a peer's input, on the mapped wire.
+    PeerInput { peer: usize, chunk: usize },
+    /// A chunk of a peer's output, on the mapped wire.
+    PeerOutput { peer: usize, chunk: usize },
+}
