@@ -1,0 +1,103 @@
+//! Keeps the barrier ahead of a runtime's static destructors.
+//!
+//! Exit handlers run last in, first out, and a runtime registers its destructors while it loads and
+//! during its first calls. So the hook is registered again after those. If `exit` comes in the middle
+//! of them, no hook can be ahead; but `exit` destroys its thread's thread-locals before it runs any
+//! handler, and one of those, on the main thread, waits for the warm-up to end.
+
+use std::cell::Cell;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, fence};
+use std::time::{Duration, Instant};
+
+use crate::barrier::wait_until;
+use crate::per_process::ForkLocal;
+use crate::{epoch, fault, hooks};
+
+/// How long the end of the main thread waits for warm-ups, and holds new ones back.
+const PATIENCE: Duration = Duration::from_millis(750);
+
+/// Warm-ups in progress.
+static WARMING: AtomicUsize = AtomicUsize::new(0);
+/// Set when the main thread ends: until when new warm-ups wait for the hook.
+static HELD_UNTIL: ForkLocal<OnceLock<Instant>> = ForkLocal::new();
+
+thread_local! {
+    /// This thread's share of `WARMING`.
+    static OWN: Cell<usize> = const { Cell::new(0) };
+    static MAIN_THREAD: MainThread = const { MainThread };
+}
+
+/// Runs `first_calls`, in which a runtime may build statics, and then registers the exit hook again.
+///
+/// Wrap a runtime's initialisation and the first use of each device in this. Warm-ups may nest. Each
+/// takes a few bytes for the life of the process, so this is not for every call.
+pub fn warm_up<R>(first_calls: impl FnOnce() -> R) -> R {
+    hooks::install();
+    let mut warming = Warming::begin();
+    if OWN.get() == 1
+        && let Some(&until) = HELD_UNTIL.get().get()
+    {
+        // Most likely the gate is about to close, and will refuse the calls. But the main thread may
+        // have ended by `pthread_exit` alone, so this is a delay and not a refusal.
+        drop(warming);
+        wait_until(until, epoch::is_exiting);
+        warming = Warming::begin();
+    }
+    let result = first_calls();
+    drop(warming);
+    result
+}
+
+struct Warming;
+
+impl Warming {
+    fn begin() -> Self {
+        WARMING.fetch_add(1, Relaxed);
+        // Pairs with the fence in `MainThread::drop`: it sees this warm-up, or we see `HELD_UNTIL`.
+        fence(SeqCst);
+        OWN.set(OWN.get() + 1);
+        Self
+    }
+}
+
+impl Drop for Warming {
+    fn drop(&mut self) {
+        if !epoch::is_exiting() {
+            hooks::register_exit_hook();
+        }
+        OWN.set(OWN.get() - 1);
+        // Pairs with the load in `MainThread::drop`, which goes on only with the hook registered.
+        WARMING.fetch_sub(1, SeqCst);
+    }
+}
+
+/// If this is the main thread, makes its end wait for warm-ups. The end of any other is not an exit.
+pub(crate) fn watch_main_thread() {
+    // SAFETY: neither call has preconditions.
+    if unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() } && !fault::barrier_is_out() {
+        // This fails only in an exit handler, when the destructor has already run.
+        let _ = MAIN_THREAD.try_with(|_| ());
+    }
+}
+
+struct MainThread;
+
+impl Drop for MainThread {
+    /// Leaves the gate open: the program's exit handlers may still have work for us.
+    fn drop(&mut self) {
+        let deadline = *HELD_UNTIL.get().get_or_init(|| Instant::now() + PATIENCE);
+        // Pairs with the fence in `Warming::begin`.
+        fence(SeqCst);
+        if !wait_until(deadline, || WARMING.load(SeqCst) <= OWN.get()) {
+            // Get ahead of what the runtime has built so far. The barrier will deal with the call.
+            hooks::register_exit_hook();
+        }
+    }
+}
+
+/// Forgets the warm-ups of threads that a fork left behind.
+pub(crate) fn restart_in_child() {
+    WARMING.store(OWN.get(), Relaxed);
+}
