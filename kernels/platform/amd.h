@@ -1,0 +1,65 @@
+// AMD, through clang's builtins: LLVM's AMDGPU memory model picks the waits and cache controls of each
+// architecture. Nothing here depends on the size of a wave, on PCIe atomics or on hostcall.
+#pragma once
+
+#define METHOD __attribute__((device, always_inline)) inline
+#define DEVICE static METHOD
+#define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, 512)))
+#define SHARED __attribute__((shared))
+
+constexpr u32 kSpinsPerLook = 512;
+
+template <class T> using Global = __attribute__((address_space(1))) T;
+using Words = u32 __attribute__((ext_vector_type(4)));
+
+DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+DEVICE void block_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+DEVICE void relax() { __builtin_amdgcn_s_sleep(1); }
+
+DEVICE u64 load_relaxed(const u64* at) { return __atomic_load_n((const Global<u64>*)at, __ATOMIC_RELAXED); }
+DEVICE u64 load_acquire(const u64* at) { return __atomic_load_n((const Global<u64>*)at, __ATOMIC_ACQUIRE); }
+DEVICE void store_relaxed(u64* at, u64 value) { __atomic_store_n((Global<u64>*)at, value, __ATOMIC_RELAXED); }
+DEVICE Pair load_pair(const u64* at) { return {load_relaxed(at), load_relaxed(at + 1)}; }
+
+DEVICE void store_pair(u64* at, Pair pair) {
+  store_relaxed(at, pair.first);
+  store_relaxed(at + 1, pair.second);
+}
+
+DEVICE void store_register(u32* at, u32 value) { __atomic_store_n((Global<u32>*)at, value, __ATOMIC_RELAXED); }
+
+DEVICE void fence_release() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
+DEVICE void fence_full() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
+DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
+
+DEVICE void add_device(u64* at, u64 value) {
+  __hip_atomic_fetch_add((Global<u64>*)at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+DEVICE u64 swap_device(u64* at, u64 value) {
+  return __hip_atomic_exchange((Global<u64>*)at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+DEVICE Pack load_pack(const u8* at) {
+  Words words = *(const Global<Words>*)at;
+  return {{words.x, words.y, words.z, words.w}};
+}
+
+DEVICE void store_pack(u8* at, Pack pack) {
+  *(Global<Words>*)at = Words{pack.word[0], pack.word[1], pack.word[2], pack.word[3]};
+}
+
+DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+
+DEVICE u16 to_half(float value) {
+  // Keeps a product or quotient from being folded into the conversion, which would round only once.
+  asm("" : "+v"(value));
+  return __builtin_bit_cast(u16, (_Float16)value);
+}
