@@ -10,6 +10,11 @@
 
 #![forbid(unsafe_code)]
 
+mod builder;
+mod transform;
+
+pub(crate) use builder::Builder;
+
 /// One rank's part in one collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Schedule {

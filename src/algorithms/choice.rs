@@ -1,0 +1,161 @@
+//! Picks an algorithm and a wire for a call: by size on one host, by the cost model on several.
+
+use std::fmt;
+
+use super::cost::forecast;
+use super::{Engine, Mapping, Topology};
+use crate::call::{Call, Collective};
+use crate::schedule::Wire;
+
+const KIB: usize = 1024;
+
+/// Host ranks use the flagged wire while a message has at most this many bytes.
+const HOST_FLAGGED_MESSAGE: usize = 112;
+/// Host ranks use one shot while the buffer times the number of peers is at most this.
+const HOST_ONE_SHOT_SENT: usize = 16 * KIB;
+/// Host processes copy from each other's buffers from this count, in bytes.
+const HOST_COPY_FROM: usize = 64 * KIB;
+/// Host threads use each other's buffers from this count, in bytes.
+const HOST_MAPPED_FROM: usize = 64 * KIB;
+
+/// GPU ranks use the flagged wire while none sends more than this many bytes in all.
+const GPU_FLAGGED_SENT: usize = 512 * KIB;
+/// GPU ranks use one shot while the buffer times the number of peers is at most this.
+const GPU_ONE_SHOT_SENT: usize = 256 * KIB;
+/// GPU ranks use each other's buffers from this count, in bytes.
+const GPU_MAPPED_FROM: usize = 512 * KIB;
+
+/// Beyond this many hosts a ring's schedule is long, and its latency outweighs its larger messages.
+const MAX_RING_HOSTS: usize = 32;
+
+/// How a call is carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Choice {
+    pub algorithm: Algorithm,
+    pub wire: Wire,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Algorithm {
+    OneShot,
+    TwoShot,
+    Push,
+    Pull,
+    Share,
+    Doubling,
+    Tree,
+    Circulant,
+    Ring,
+    /// A barrier, after which the communicator moves the data with sends and receives.
+    Transfers,
+}
+
+/// The same on every rank that makes the same call. Allocates nothing.
+pub(crate) fn choose(topology: &Topology, call: &Call) -> Choice {
+    if !topology.is_direct() {
+        return Choice { algorithm: across_hosts(topology, call), wire: Wire::Slots };
+    }
+    if let Some(algorithm) = mapped(topology, call) {
+        return Choice { algorithm, wire: Wire::Mapped };
+    }
+
+    let peers = topology.ranks() - 1;
+    let one_shot_sent = if topology.engine == Engine::Gpu { GPU_ONE_SHOT_SENT } else { HOST_ONE_SHOT_SENT };
+    let one_shot =
+        peers <= 1 || call.collective.counts_blocks() || call.bytes().saturating_mul(peers) <= one_shot_sent;
+    let (algorithm, message, messages) = if one_shot {
+        (Algorithm::OneShot, call.bytes(), peers)
+    } else {
+        (Algorithm::TwoShot, call.count.div_ceil(topology.ranks()) * call.data_type.size(), 2 * peers)
+    };
+
+    let flagged = match topology.engine {
+        _ if peers == 0 || topology.hosts() > 1 => false,
+        Engine::Host => message <= HOST_FLAGGED_MESSAGE,
+        Engine::Gpu => message.saturating_mul(messages) <= GPU_FLAGGED_SENT,
+        Engine::Mixed => false,
+    };
+    Choice { algorithm, wire: if flagged { Wire::Flagged } else { Wire::Slots } }
+}
+
+/// The algorithm for the mapped wire, if the ranks can use it and the call is large enough.
+fn mapped(topology: &Topology, call: &Call) -> Option<Algorithm> {
+    let from = match (topology.engine, topology.mapping) {
+        (Engine::Host, Mapping::Copy) => HOST_COPY_FROM,
+        (Engine::Host, _) => HOST_MAPPED_FROM,
+        (Engine::Gpu, _) => GPU_MAPPED_FROM,
+        (Engine::Mixed, _) => return None,
+    };
+    if call.bytes() < from
+        || call.premultiplied
+        || call.biased
+        || topology.hosts() > 1
+        || topology.ranks() == 1
+    {
+        return None;
+    }
+    let on_gpu = topology.engine == Engine::Gpu;
+    match (topology.mapping, call.collective) {
+        (Mapping::None, _) | (_, Collective::Barrier) => None,
+        (mapping, collective) if collective.reduces() => {
+            (mapping == Mapping::Full).then_some(Algorithm::Share)
+        }
+        (Mapping::Copy, _) => Some(Algorithm::Pull),
+        (Mapping::Write, _) => Some(Algorithm::Push),
+        // Given the choice, spare the root from doing all the work.
+        (Mapping::Full, Collective::Gather) => Some(Algorithm::Push),
+        (Mapping::Full, Collective::Scatter) => Some(Algorithm::Pull),
+        (Mapping::Full, Collective::Broadcast) if on_gpu => Some(Algorithm::Share),
+        // A GPU need not wait for its writes; a CPU does best to write where it will read next.
+        (Mapping::Full, _) => Some(if on_gpu { Algorithm::Push } else { Algorithm::Pull }),
+    }
+}
+
+fn across_hosts(topology: &Topology, call: &Call) -> Algorithm {
+    use Algorithm::*;
+    let candidates: &[Algorithm] = match call.collective {
+        Collective::AllReduce => &[Doubling, Circulant, Ring],
+        Collective::AllGather | Collective::ReduceScatter => &[Circulant, Ring],
+        Collective::Broadcast | Collective::Reduce => &[Tree, Circulant, Ring],
+        Collective::Barrier => return Doubling,
+        Collective::AllToAll | Collective::Gather | Collective::Scatter | Collective::Transfer => {
+            return Transfers;
+        }
+    };
+    candidates
+        .iter()
+        .filter(|&&algorithm| algorithm != Ring || topology.hosts() <= MAX_RING_HOSTS)
+        .map(|&algorithm| (forecast(topology, algorithm, call), algorithm))
+        .min_by(|a, b| a.0.total_cmp(&b.0))
+        .map_or(Circulant, |(_, algorithm)| algorithm)
+}
+
+impl Choice {
+    /// Whether the schedule is only a barrier, to be followed by sends and receives.
+    pub fn needs_transfers(self) -> bool {
+        self.algorithm == Algorithm::Transfers
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let algorithm = match self.algorithm {
+            Algorithm::OneShot => "one-shot",
+            Algorithm::TwoShot => "two-shot",
+            Algorithm::Push => "push",
+            Algorithm::Pull => "pull",
+            Algorithm::Share => "share",
+            Algorithm::Doubling => "doubling",
+            Algorithm::Tree => "tree",
+            Algorithm::Circulant => "circulant",
+            Algorithm::Ring => "ring",
+            Algorithm::Transfers => "transfers",
+        };
+        let wire = match self.wire {
+            Wire::Flagged => "flagged",
+            Wire::Slots => "slots",
+            Wire::Mapped => "mapped",
+        };
+        write!(f, "{algorithm}/{wire}")
+    }
+}

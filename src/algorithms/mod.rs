@@ -1,0 +1,82 @@
+//! Algorithms: pure functions from a topology, a call and a rank to a [`Schedule`], and the choice among
+//! them. No unsafe code, no I/O.
+//!
+//! The **direct** algorithms (`one_shot`, `two_shot`, `mapped`) link every rank to every other and reduce
+//! each element in one step, in rank order. They serve one host, and any layout that must be reproducible.
+//! The others (`doubling`, `hierarchy`) link a rank to its own host and to log-many other hosts.
+//!
+//! A round holds the messages that it reads until it has posted its own, so schedules that forward data
+//! need FIFOs of two slots. None needs more.
+
+#![forbid(unsafe_code)]
+
+mod buffers;
+mod choice;
+mod cost;
+mod doubling;
+mod hierarchy;
+mod mapped;
+mod one_shot;
+mod topology;
+mod tree;
+mod two_shot;
+
+pub(crate) use choice::{Algorithm, Choice, choose};
+pub(crate) use topology::{Engine, Mapping, Topology};
+
+use crate::call::{Call, Collective};
+use crate::schedule::Schedule;
+use buffers::Buffers;
+
+/// What `rank` does in `call`. The call's count, type and operator make no difference.
+pub(crate) fn schedule(topology: &Topology, choice: Choice, call: &Call, rank: usize) -> Schedule {
+    let is_barrier = call.collective == Collective::Barrier || choice.needs_transfers();
+    let buffers = Buffers {
+        collective: if is_barrier { Collective::AllReduce } else { call.collective },
+        root: call.root,
+        ranks: topology.ranks(),
+    };
+    let mut schedule = match choice.algorithm {
+        Algorithm::OneShot => one_shot::schedule(buffers, rank),
+        Algorithm::TwoShot => two_shot::schedule(buffers, rank),
+        Algorithm::Push => mapped::push(buffers, rank),
+        Algorithm::Pull => mapped::pull(buffers, rank),
+        Algorithm::Share => mapped::share(buffers, rank),
+        Algorithm::Doubling | Algorithm::Transfers => doubling::schedule(topology, rank),
+        Algorithm::Tree => hierarchy::tree(topology, buffers, rank),
+        Algorithm::Circulant => hierarchy::circulant(topology, buffers, rank),
+        Algorithm::Ring => hierarchy::ring(topology, buffers, rank),
+    };
+    if is_barrier {
+        schedule.keep_only_tokens();
+    }
+    if call.premultiplied {
+        schedule.premultiply();
+    }
+    if call.biased {
+        schedule.add_bias();
+    }
+    schedule.pair();
+    schedule
+}
+
+/// Every rank that some schedule of `rank` may use, in order. The relation is symmetric.
+///
+/// Unless the topology is direct, these are the ranks of its host and, on its rail, those of the hosts
+/// that lie a power of two away in either direction.
+pub(crate) fn peers(topology: &Topology, rank: usize) -> Vec<usize> {
+    if topology.is_direct() {
+        return (0..topology.ranks()).filter(|&peer| peer != rank).collect();
+    }
+    let (hosts, host, seat) = (topology.hosts(), topology.host_of(rank), topology.seat_of(rank));
+    let mut peers: Vec<_> = topology.neighbours(rank).collect();
+    if seat < topology.rails() {
+        for distance in (0..).map(|bit| 1 << bit).take_while(|&distance| distance < hosts) {
+            let both_ways = [host + distance, host + hosts - distance];
+            peers.extend(both_ways.map(|other| topology.ranks_on(other % hosts)[seat]));
+        }
+    }
+    peers.sort_unstable();
+    peers.dedup();
+    peers
+}

@@ -1,0 +1,85 @@
+//! Assembles one rank's schedule from steps given in any order.
+
+use std::collections::BTreeMap;
+
+use super::{Action, Layout, Place, Round, Schedule, Step};
+
+/// A schedule under construction.
+///
+/// Rounds are named by a **time**; times at which nothing happens yield no round. Positions in a message
+/// are handed out in the order asked for, so both ends must go through its chunks in the same order.
+pub(crate) struct Builder {
+    rank: usize,
+    drafts: Vec<Draft>,
+}
+
+#[derive(Default)]
+struct Draft {
+    receives: Messages,
+    sends: Messages,
+    steps: Vec<Step>,
+}
+
+/// The positions handed out so far, by peer.
+#[derive(Default)]
+struct Messages(BTreeMap<usize, usize>);
+
+impl Builder {
+    pub fn new(rank: usize) -> Self {
+        Self { rank, drafts: Vec::new() }
+    }
+
+    /// The next position in the message that goes to `peer` at `time`.
+    pub fn send(&mut self, time: usize, peer: usize) -> Place {
+        self.draft(time).sends.next_position(peer)
+    }
+
+    /// The next position in the message that is taken from `peer` at `time`.
+    pub fn receive(&mut self, time: usize, peer: usize) -> Place {
+        self.draft(time).receives.next_position(peer)
+    }
+
+    pub fn step(
+        &mut self,
+        time: usize,
+        chunk: usize,
+        action: Action,
+        sources: Vec<Place>,
+        targets: Vec<Place>,
+    ) {
+        self.draft(time).steps.push(Step { chunk, sources, targets, action });
+    }
+
+    pub fn copy(&mut self, time: usize, chunk: usize, source: Place, targets: Vec<Place>) {
+        self.step(time, chunk, Action::Combine, vec![source], targets);
+    }
+
+    pub fn finish(self, layout: Layout) -> Schedule {
+        let rounds = self.drafts.into_iter().map(|draft| Round {
+            // Each rank starts with the rank above it, so the rank below is the first to be heard from.
+            receives: draft.receives.peers_after(self.rank).rev().collect(),
+            sends: draft.sends.peers_after(self.rank).collect(),
+            steps: draft.steps,
+        });
+        Schedule { layout, rounds: rounds.filter(|round| !round.steps.is_empty()).collect() }
+    }
+
+    fn draft(&mut self, time: usize) -> &mut Draft {
+        if self.drafts.len() <= time {
+            self.drafts.resize_with(time + 1, Draft::default);
+        }
+        &mut self.drafts[time]
+    }
+}
+
+impl Messages {
+    fn next_position(&mut self, peer: usize) -> Place {
+        let used = self.0.entry(peer).or_default();
+        *used += 1;
+        Place::Fifo { peer, position: *used - 1 }
+    }
+
+    fn peers_after(&self, rank: usize) -> impl DoubleEndedIterator<Item = usize> {
+        self.0.range(rank..).chain(self.0.range(..rank)).map(|(&peer, _)| peer)
+    }
+}
