@@ -17,6 +17,8 @@ mod doubling;
 mod hierarchy;
 mod mapped;
 mod one_shot;
+#[cfg(test)]
+mod tests;
 mod topology;
 mod tree;
 mod two_shot;

@@ -12,6 +12,8 @@
 
 mod builder;
 mod transform;
+#[cfg(test)]
+pub(crate) mod verify;
 
 pub(crate) use builder::Builder;
 

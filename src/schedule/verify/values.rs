@@ -1,0 +1,127 @@
+//! Symbolic values, and what each collective must leave in each output.
+//!
+//! A value remembers the whole expression that made it. Its leaves are the multiset of (rank, chunk) that
+//! it counts, and its shape decides how it rounds.
+
+use super::{Case, Flaw, require};
+use crate::call::Collective;
+use crate::schedule::Action;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Value {
+    Input { rank: usize, chunk: usize },
+    Bias { rank: usize, chunk: usize },
+    Computed { operation: usize, chunk: usize },
+}
+
+impl Value {
+    pub fn chunk(self) -> usize {
+        let (Self::Input { chunk, .. } | Self::Bias { chunk, .. } | Self::Computed { chunk, .. }) = self;
+        chunk
+    }
+}
+
+struct Operation {
+    rank: usize,
+    action: Action,
+    operands: Vec<Value>,
+}
+
+pub(super) struct Values<'a> {
+    case: &'a Case<'a>,
+    operations: Vec<Operation>,
+    /// By chunk, the first reduction found right. All others must be the same expression.
+    accepted: Vec<Option<Value>>,
+}
+
+impl<'a> Values<'a> {
+    pub fn new(case: &'a Case<'a>) -> Self {
+        Self { case, operations: Vec::new(), accepted: vec![None; case.schedules[0].layout.chunks] }
+    }
+
+    /// The value that `rank` gets from `action` on at least one operand.
+    pub fn apply(&mut self, rank: usize, action: Action, operands: Vec<Value>) -> Result<Value, Flaw> {
+        require(action != Action::Scale || operands.len() == 1, Flaw::Step)?;
+        if let (Action::Combine, &[copied]) = (action, &operands[..]) {
+            return Ok(copied);
+        }
+        let value = Value::Computed { operation: self.operations.len(), chunk: operands[0].chunk() };
+        self.operations.push(Operation { rank, action, operands });
+        Ok(value)
+    }
+
+    /// Checks what `rank` ends with in `chunk` of its output.
+    pub fn check_output(&mut self, rank: usize, chunk: usize, mut value: Value) -> Result<(), Flaw> {
+        let call = self.case.call;
+        if call.biased {
+            match *self.operands(value, Action::Add).ok_or(Flaw::Action)? {
+                [result, bias] if bias == (Value::Bias { rank, chunk }) => value = result,
+                _ => return Err(Flaw::Value),
+            }
+        }
+        let (giver, input) = match call.collective {
+            Collective::ReduceScatter => return self.check_reduction(rank, value),
+            Collective::AllGather | Collective::Gather => (chunk, 0),
+            Collective::AllToAll => (chunk, rank),
+            Collective::Broadcast => (call.root, chunk),
+            Collective::Scatter => (call.root, rank),
+            _ => return self.check_reduction(chunk, value),
+        };
+        require(value == Value::Input { rank: giver, chunk: input }, Flaw::Value)
+    }
+
+    /// Checks that `value` reduces `chunk` of every rank's input.
+    fn check_reduction(&mut self, chunk: usize, value: Value) -> Result<(), Flaw> {
+        if self.accepted[chunk].is_some_and(|accepted| self.same_expression(accepted, value)) {
+            return Ok(());
+        }
+        let terms = self.operands(value, Action::Complete).ok_or(Flaw::Action)?;
+        let mut givers = Vec::new();
+        terms.iter().try_for_each(|&term| self.list_givers(term, chunk, &mut givers))?;
+
+        let in_rank_order = givers.is_sorted() && terms.len() == givers.len();
+        givers.sort_unstable();
+        require(givers.into_iter().eq(0..self.case.ranks()), Flaw::Value)?;
+        require(in_rank_order || !self.case.in_rank_order, Flaw::Order)?;
+        require(self.accepted[chunk].replace(value).is_none(), Flaw::Divergence)
+    }
+
+    /// Appends the ranks that a partial reduction counts, from left to right.
+    fn list_givers(&self, value: Value, chunk: usize, givers: &mut Vec<usize>) -> Result<(), Flaw> {
+        let (leaf, scaled_by) = match self.operation(value) {
+            None => (value, None),
+            Some(Operation { action: Action::Scale, rank, operands }) => (operands[0], Some(*rank)),
+            Some(Operation { action: Action::Combine, operands, .. }) => {
+                return operands.iter().try_for_each(|&term| self.list_givers(term, chunk, givers));
+            }
+            Some(_) => return Err(Flaw::Action),
+        };
+        let Value::Input { rank, chunk: given } = leaf else { return Err(Flaw::Action) };
+        require(scaled_by == self.case.call.premultiplied.then_some(rank), Flaw::Action)?;
+        require(given == chunk, Flaw::Value)?;
+        givers.push(rank);
+        Ok(())
+    }
+
+    fn same_expression(&self, a: Value, b: Value) -> bool {
+        a == b
+            || self.operation(a).zip(self.operation(b)).is_some_and(|(a, b)| {
+                a.action == b.action
+                    && (a.action != Action::Scale || a.rank == b.rank)
+                    && a.operands.len() == b.operands.len()
+                    && a.operands.iter().zip(&b.operands).all(|(&a, &b)| self.same_expression(a, b))
+            })
+    }
+
+    /// The operands of `value`, if `action` made it.
+    fn operands(&self, value: Value, action: Action) -> Option<&[Value]> {
+        self.operation(value).filter(|made| made.action == action).map(|made| &made.operands[..])
+    }
+
+    fn operation(&self, value: Value) -> Option<&Operation> {
+        match value {
+            Value::Computed { operation, .. } => Some(&self.operations[operation]),
+            Value::Input { .. } | Value::Bias { .. } => None,
+        }
+    }
+}
