@@ -1,0 +1,130 @@
+// Parses the variables that settings.h describes. A bad value ends the process.
+#include "settings.h"
+
+#include <algorithm>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+
+#include "runtime.h"
+
+namespace stand_in {
+namespace {
+
+std::string text(const char* variable, const char* otherwise) {
+  const char* value = getenv(variable);
+  return value && *value ? value : otherwise;
+}
+
+std::vector<std::string> split(const std::string& list) {
+  std::vector<std::string> items;
+  for (size_t start = 0, end; start <= list.size(); start = end + 1) {
+    end = std::min(list.find(',', start), list.size());
+    items.push_back(list.substr(start, end - start));
+  }
+  return items;
+}
+
+bool parse(const std::string& digits, long least, long most, long& value) {
+  char* end;
+  value = strtol(digits.c_str(), &end, 10);
+  return !digits.empty() && !*end && value >= least && value <= most;
+}
+
+long checked(const char* variable, const std::string& digits, long least, long most) {
+  long value;
+  if (!parse(digits, least, most, value))
+    fatal("%s has \"%s\", not a number from %ld to %ld", variable, digits.c_str(), least, most);
+  return value;
+}
+
+long number(const char* variable, const char* otherwise, long least, long most) {
+  return checked(variable, text(variable, otherwise), least, most);
+}
+
+std::vector<Card> read_cards() {
+  auto architectures = split(text("STAND_IN_ARCHS", "gfx1030"));
+  auto bars = split(text("STAND_IN_LARGE_BAR", "1"));
+  std::vector<Card> cards(number("STAND_IN_DEVICES", "2", 0, kMaxCards));
+  for (size_t i = 0; i < cards.size(); i++)
+    cards[i] = {architectures[i % architectures.size()],
+                checked("STAND_IN_LARGE_BAR", bars[i % bars.size()], 0, 1) == 1};
+  return cards;
+}
+
+// As in HIP, the list ends at the first entry that names no device.
+std::vector<int> select(const std::vector<int>& cards, const char* variable) {
+  const char* list = getenv(variable);
+  if (!list) return cards;
+  std::vector<int> chosen;
+  for (const std::string& item : split(list)) {
+    long index;
+    if (!parse(item, 0, long(cards.size()) - 1, index)) break;
+    if (!std::count(chosen.begin(), chosen.end(), cards[index])) chosen.push_back(cards[index]);
+  }
+  return chosen;
+}
+
+std::vector<int> read_visible(size_t cards) {
+  std::vector<int> all(cards);
+  std::iota(all.begin(), all.end(), 0);
+  const char* hip = getenv("HIP_VISIBLE_DEVICES") ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES";
+  return select(select(all, "ROCR_VISIBLE_DEVICES"), hip);
+}
+
+Link link_between(int from, int to, const std::string& access) {
+  if (access == "full") return Link::Sound;
+  if (access == "none") return Link::Absent;
+  if (access == "one-way") return from < to ? Link::Sound : Link::Absent;
+  if (access == "partial") return from / 2 == to / 2 ? Link::Sound : Link::Absent;
+  if (access == "false") return Link::LosesWrites;
+  if (access.rfind("false:", 0) != 0) fatal("STAND_IN_PEER_ACCESS cannot be \"%s\"", access.c_str());
+  for (const std::string& item : split(access.substr(6))) {
+    int a, b;
+    if (sscanf(item.c_str(), "%d>%d", &a, &b) != 2)
+      fatal("STAND_IN_PEER_ACCESS has \"%s\", not a link such as 0>1", item.c_str());
+    if (a == from && b == to) return Link::LosesWrites;
+  }
+  return Link::Sound;
+}
+
+Calls read_calls(const char* variable) {
+  std::string value = text(variable, "");
+  if (value.empty()) return {};
+  if (value.rfind("hip", 0) != 0) return {"", checked(variable, value, 1, LONG_MAX)};
+  size_t colon = value.find(':');
+  if (colon == value.npos) return {value, 0};
+  return {value.substr(0, colon), checked(variable, value.substr(colon + 1), 1, LONG_MAX)};
+}
+
+Settings read_settings() {
+  Settings read;
+  read.cards = read_cards();
+  read.visible = read_visible(read.cards.size());
+  std::string access = text("STAND_IN_PEER_ACCESS", "full");
+  for (int from = 0; from < kMaxCards; from++)
+    for (int to = 0; to < kMaxCards; to++)
+      read.links[from][to] = from == to ? Link::Sound : link_between(from, to, access);
+  std::string link = text("STAND_IN_LINK", "pcie");
+  if (link != "pcie" && link != "xgmi") fatal("STAND_IN_LINK cannot be \"%s\"", link.c_str());
+  read.is_xgmi = link == "xgmi";
+  read.hip_version = number("STAND_IN_HIP_VERSION", "6", 5, 7);
+  read.memory = number("STAND_IN_MEMORY", "4294967296", 0, LONG_MAX);
+  read.hardware_queues = number("GPU_MAX_HW_QUEUES", "4", 1, 128);
+  read.hang = read_calls("STAND_IN_HANG");
+  read.slow = read_calls("STAND_IN_SLOW");
+  read.fail = read_calls("STAND_IN_FAIL");
+  read.slow_ms = number("STAND_IN_SLOW_MS", "200", 0, INT_MAX);
+  read.report = number("STAND_IN_REPORT", "0", 0, 1);
+  return read;
+}
+
+}  // namespace
+
+const Settings& settings() {
+  static const Settings& parsed = *new Settings(read_settings());
+  return parsed;
+}
+
+}  // namespace stand_in

@@ -1,0 +1,80 @@
+// A stand-in for the HIP runtime, with which tests run the real GPU back end and the real kernel
+// source on CPUs. It is stricter than HIP: misuse gives an error, or ends the process with a line
+// that starts with "stand-in:". Start reading at runtime.h.
+//
+// The environment, read at the first call, describes the machine and its faults. A "card" is
+// numbered as the machine has it; a "device" is a card as numbered among the visible ones.
+//
+//   STAND_IN_DEVICES=2           The number of cards, from 0 to 16.
+//   STAND_IN_ARCHS=gfx1030       Their architectures: a comma list, repeated to cover them all.
+//   ROCR_VISIBLE_DEVICES         Select and order the cards, by number. HIP_VISIBLE_DEVICES (or
+//   HIP_VISIBLE_DEVICES          else CUDA_VISIBLE_DEVICES) selects from what ROCR's leaves.
+//   STAND_IN_PEER_ACCESS=full    Which card can reach which:
+//                                  full, none
+//                                  one-way        only those with higher numbers
+//                                  partial        only within the pairs 0-1, 2-3, ...
+//                                  false          claims full, but a kernel's writes are lost
+//                                  false:0>1,2>0  the same, on these links alone
+//   STAND_IN_LINK=pcie           Or xgmi.
+//   STAND_IN_LARGE_BAR=1         A comma list of 0 and 1, repeated. Access to a card with a small
+//                                BAR is claimed all the same, and faults over PCIe.
+//   STAND_IN_HIP_VERSION=6       5, 6 or 7. Version 5 has no uncached memory.
+//   STAND_IN_MEMORY=4294967296   The bytes that a process may allocate on each card.
+//   GPU_MAX_HW_QUEUES=4          Hardware queues per device, priority and process. Further streams
+//                                share them, and a queue runs one thing at a time.
+//
+//   STAND_IN_HANG=CALLS          These calls never return.
+//   STAND_IN_SLOW=CALLS          These calls first sleep for STAND_IN_SLOW_MS=200.
+//   STAND_IN_FAIL=CALLS          These calls fail with hipErrorOutOfMemory.
+//
+// CALLS is a function (hipFree: every call of it), a function and a number (hipMalloc:3: its third
+// call), or a number N (the Nth fallible call: one that acquires something or queues work). When it
+// first strikes, stderr gets "stand-in: hanging in hipFree", "slow in" or "failing in"; a sweep over
+// N is done when that line no longer comes.
+//
+//   STAND_IN_REPORT=1            At teardown, print "stand-in: live allocations=0 pinned=0 imports=0
+//                                streams=0 events=0 graphs=0 modules=0" to stderr.
+//
+// `long stand_in_live(const char* kind)` gives one of those counts at any time, and "bytes" the
+// device memory in use.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace stand_in {
+
+constexpr int kMaxCards = 16;
+constexpr int kMultiprocessors = 8;
+constexpr int kMaxThreads = 64;
+
+struct Card {
+  std::string architecture;
+  bool has_large_bar;
+};
+
+enum class Link { Absent, Sound, LosesWrites };
+
+// The calls that a fault strikes.
+struct Calls {
+  std::string function;  // Empty: any fallible one.
+  long number = 0;       // Zero: all of them, or none if there is no function either.
+};
+
+struct Settings {
+  std::vector<Card> cards;
+  std::vector<int> visible;          // The card of each device.
+  Link links[kMaxCards][kMaxCards];  // From one card to another.
+  bool is_xgmi;
+  int hip_version;
+  size_t memory;
+  size_t hardware_queues;
+  Calls hang, slow, fail;
+  long slow_ms;
+  bool report;
+};
+
+const Settings& settings();
+
+}  // namespace stand_in

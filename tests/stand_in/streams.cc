@@ -1,0 +1,148 @@
+// Streams and events: the order in which work reaches the hardware queues.
+#include "streams.h"
+
+#include "settings.h"
+
+namespace stand_in {
+namespace {
+
+constexpr unsigned hipStreamNonBlocking = 1;
+constexpr unsigned hipEventBlockingSync = 1, hipEventDisableTiming = 2;
+
+struct Event {
+  int device;
+  Point point;
+  // If it was last recorded in a capture: which, and where.
+  std::shared_ptr<Capture> capture;
+  Clock clock;
+};
+
+Handles<Stream> streams(&live.streams, hipErrorContextIsDestroyed);
+Handles<Event> events(&live.events);
+// Made at their first use, when they take a hardware queue like any other stream.
+auto* const null_streams = new std::shared_ptr<Stream>[kMaxCards];
+
+// The work that `stream` must wait for because the null stream and blocking streams take turns.
+std::vector<Point> implicit_waits(const Stream& stream) {
+  const Stream* null_stream = null_streams[stream.device].get();
+  if (!stream.is_blocking || !null_stream) return {};
+  if (&stream != null_stream) return {null_stream->last};
+  std::vector<Point> points;
+  for (const auto& [handle, other] : streams) {
+    if (other->device != stream.device || !other->is_blocking) continue;
+    if (other->capture) other->capture->invalidate(hipErrorStreamCaptureImplicit);
+    points.push_back(other->last);
+  }
+  return points;
+}
+
+// What a host that asks after the stream `handle` waits for.
+std::vector<Point> outstanding(void* handle) {
+  auto stream = stream_of(handle);
+  if (stream->capture) stream->capture->invalidate(hipErrorStreamCaptureUnsupported);
+  forbid_during_capture();
+  std::vector<Point> points = handle ? std::vector<Point>() : implicit_waits(*stream);
+  points.push_back(stream->last);
+  return points;
+}
+
+}  // namespace
+
+std::shared_ptr<Stream> stream_of(void* handle) {
+  if (handle) return streams.get(handle);
+  auto& stream = null_streams[current_device()];
+  if (!stream) stream = std::make_shared<Stream>(current_device(), true);
+  return stream;
+}
+
+void Stream::enqueue(Work work, std::vector<Point> after) {
+  if (capture) return capture->add(branch, std::move(work));
+  for (const Point& point : implicit_waits(*this)) after.push_back(point);
+  last = queue->submit(std::move(after), std::move(work));
+}
+
+HIP_API hipError_t hipStreamCreateWithPriority(void** stream, unsigned flags, int priority) {
+  return serve(__func__, Kind::Fallible, [&] {
+    require(stream && flags <= hipStreamNonBlocking);
+    bool is_blocking = flags != hipStreamNonBlocking;
+    *stream = streams.add(std::make_shared<Stream>(current_device(), is_blocking, priority));
+  });
+}
+
+HIP_API hipError_t hipStreamDestroy(void* handle) {
+  return serve(__func__, Kind::Plain, [&] {
+    require(handle, hipErrorInvalidHandle);
+    auto stream = streams.get(handle);
+    if (stream->capture) stream->capture->invalidate(hipErrorStreamCaptureUnsupported);
+    streams.remove(handle);
+    Point(stream->last).await();
+  });
+}
+
+HIP_API hipError_t hipStreamQuery(void* stream) {
+  return serve(__func__, Kind::Plain, [&] {
+    for (const Point& point : outstanding(stream)) require(point.is_reached(), hipErrorNotReady);
+  });
+}
+
+HIP_API hipError_t hipStreamSynchronize(void* stream) {
+  return serve(__func__, Kind::Plain, [&] {
+    for (const Point& point : outstanding(stream)) point.await();
+  });
+}
+
+HIP_API hipError_t hipDeviceSynchronize() {
+  return serve(__func__, Kind::Plain, [&] {
+    // No capture mode permits this: it would have to wait for the captured streams too.
+    for (const auto& [handle, stream] : streams)
+      if (stream->capture && stream->device == current_device())
+        stream->capture->invalidate(hipErrorStreamCaptureUnsupported);
+    drain(current_device());
+  });
+}
+
+HIP_API hipError_t hipEventCreateWithFlags(void** handle, unsigned flags) {
+  return serve(__func__, Kind::Fallible, [&] {
+    require(handle && !(flags & ~(hipEventBlockingSync | hipEventDisableTiming)));
+    auto event = std::make_shared<Event>();
+    event->device = current_device();
+    *handle = events.add(event);
+  });
+}
+
+HIP_API hipError_t hipEventDestroy(void* event) {
+  return serve(__func__, Kind::Plain, [&] { events.remove(event); });
+}
+
+HIP_API hipError_t hipEventRecord(void* event_handle, void* stream_handle) {
+  return serve(__func__, Kind::Fallible, [&] {
+    auto event = events.get(event_handle);
+    auto stream = stream_of(stream_handle);
+    require(event->device == stream->device, hipErrorInvalidHandle);
+    event->capture = stream->capture;
+    if (stream->capture) {
+      event->clock = stream->capture->branches[stream->branch].clock;
+      return;
+    }
+    stream->enqueue(nullptr);
+    event->point = stream->last;
+  });
+}
+
+HIP_API hipError_t hipStreamWaitEvent(void* stream_handle, void* event_handle, unsigned flags) {
+  return serve(__func__, Kind::Fallible, [&] {
+    require(flags == 0);
+    auto event = events.get(event_handle);
+    auto stream = stream_of(stream_handle);
+    if (event->capture) {
+      require(!event->capture->branches.empty(), hipErrorCapturedEvent);
+      if (!stream_handle) event->capture->invalidate(hipErrorStreamCaptureImplicit);
+      Capture::follow(event->capture, stream, event->clock);
+    } else if (event->point.queue) {
+      if (stream->capture) stream->capture->invalidate(hipErrorStreamCaptureIsolation);
+      stream->enqueue(nullptr, {event->point});
+    }
+  });
+}
+
+}  // namespace stand_in
