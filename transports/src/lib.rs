@@ -1,5 +1,17 @@
 //! How bytes get from one rank to another. Knows no collective and no vendor.
+//!
+//! Ranks that share memory talk through a [`Fifo`]. Between hosts a host rank drives a [`tcp`] stream
+//! itself, while a GPU rank keeps to its FIFO and a [`Carrier`] takes the messages from there, on the
+//! [`progress`] proxy.
 
+mod backoff;
+mod carrier;
+mod fifo;
+pub mod progress;
 mod segment;
+pub mod tcp;
 
+pub use backoff::Backoff;
+pub use carrier::{Carrier, Network};
+pub use fifo::{CELLS, Fifo, Geometry, INLINE_BYTES, Label, Port};
 pub use segment::{Segment, whole_pages};

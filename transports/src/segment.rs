@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
 
+use convoke_proxy::fault;
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -23,6 +24,7 @@ impl Segment {
     /// At least `len` bytes for this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
         let len = whole_pages(len);
+        fault::point("mmap")?;
         // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
         let start = unsafe { mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
         Ok(Self::adopt(start.cast(), len))
@@ -30,6 +32,7 @@ impl Segment {
 
     /// At least `len` bytes, and the descriptor with which another process can [`open`](Self::open) them.
     pub fn shared(len: usize) -> io::Result<(Self, OwnedFd)> {
+        fault::point("memfd_create")?;
         let file = memfd_create("convoke", MemfdFlags::CLOEXEC)?;
         ftruncate(&file, whole_pages(len) as u64)?;
         Ok((Self::open(file.as_fd(), 0, len)?, file))
@@ -42,6 +45,7 @@ impl Segment {
         if offset.checked_add(len).is_none_or(|end| fstat(file).is_ok_and(|stat| end as u64 > stat.st_size as u64)) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the segment is shorter than announced"));
         }
+        fault::point("mmap")?;
         // SAFETY: a new mapping at an address of the kernel's choice aliases no Rust value.
         let start = unsafe { mm::mmap(null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset as u64) }?;
         Ok(Self::adopt(start.cast(), len))
