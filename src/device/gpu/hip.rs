@@ -1,14 +1,30 @@
 //! The HIP runtime, versions 5.2 to 7: the functions that we call, and what HIP does its own way.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint};
+use std::ptr::null_mut;
+
+use super::context::Current;
+use super::info::{Traits, queues_from};
+#[cfg(feature = "hip-sys")]
+use super::linked::from_bindings as bind;
+#[cfg(not(feature = "hip-sys"))]
+use super::table::look_up as bind;
+use super::table::{
+    Failure, Handle, INVALID_VALUE, IpcBytes, NO_DEVICE, NOT_READY, Outcome, fetch, functions, text,
+};
+use super::{Arguments, Shape};
 
 functions! {
-    /// The HIP runtime. Functions that CUDA has too go by the same names in both tables.
-    Hip {
+    /// The HIP runtime.
+    Hip by bind;
+    raw {
+        error_name = hipGetErrorName(c_int) -> *const c_char;
+        take_last_error = hipGetLastError() -> c_int;
+    }
+    optional {}
+    required {
         init = hipInit(flags: c_uint);
         version = hipRuntimeGetVersion(version: *mut c_int);
-        error_name = hipGetErrorName(code: c_int) -> *const c_char;
-        take_last_error = hipGetLastError() -> c_int;
 
         device_count = hipGetDeviceCount(count: *mut c_int);
         get_device = hipGetDevice(device: *mut c_int);
@@ -30,22 +46,22 @@ functions! {
         allocate_with_flags = hipExtMallocWithFlags(address: *mut Handle, len: usize, flags: c_uint);
         free = hipFree(address: Handle);
         fill = hipMemsetD8Async(target: Handle, byte: u8, len: usize, stream: Handle);
-        copy_in = hipMemcpyHtoDAsync(target: Handle, source: *mut c_void, len: usize, stream: Handle);
-        copy_out = hipMemcpyDtoHAsync(target: *mut c_void, source: Handle, len: usize, stream: Handle);
-        pin = hipHostRegister(start: *mut c_void, len: usize, flags: c_uint);
-        pinned_address = hipHostGetDevicePointer(address: *mut Handle, start: *mut c_void, flags: c_uint);
-        unpin = hipHostUnregister(start: *mut c_void);
+        copy_in = hipMemcpyHtoDAsync(target: Handle, source: Handle, len: usize, stream: Handle);
+        copy_out = hipMemcpyDtoHAsync(target: Handle, source: Handle, len: usize, stream: Handle);
+        pin = hipHostRegister(start: Handle, len: usize, flags: c_uint);
+        pinned_address = hipHostGetDevicePointer(address: *mut Handle, start: Handle, flags: c_uint);
+        unpin = hipHostUnregister(start: Handle);
         ipc_export = hipIpcGetMemHandle(handle: *mut IpcBytes, address: Handle);
         ipc_open = hipIpcOpenMemHandle(address: *mut Handle, handle: IpcBytes, flags: c_uint);
         ipc_close = hipIpcCloseMemHandle(address: Handle);
 
-        module_load = hipModuleLoadData(module: *mut Handle, image: *const c_void);
+        module_load = hipModuleLoadData(module: *mut Handle, image: Handle);
         module_function = hipModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
         function_attribute = hipFuncGetAttribute(value: *mut c_int, attribute: c_int, function: Handle);
         launch = hipModuleLaunchKernel(
             function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
             block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
-            stream: Handle, parameters: *mut *mut c_void, extra: *mut *mut c_void
+            stream: Handle, parameters: *mut Handle, extra: *mut Handle
         );
 
         stream_create = hipStreamCreateWithPriority(stream: *mut Handle, flags: c_uint, priority: c_int);
@@ -69,23 +85,156 @@ functions! {
 }
 
 // Values of `hipDeviceAttribute_t`. HIP 6 and 7 keep placeholders for those that they dropped.
-const MAX_THREADS_PER_BLOCK: c_int = 56;
-const MULTIPROCESSOR_COUNT: c_int = 63;
-/// The runtime stores a whole pointer through the `int *` for this one.
-const HDP_FLUSH_REGISTER: c_int = 10005;
-const IS_LARGE_BAR: c_int = 10011;
+pub(super) const MAX_THREADS_PER_BLOCK: c_int = 56;
+pub(super) const MULTIPROCESSOR_COUNT: c_int = 63;
+pub(super) const HDP_FLUSH_REGISTER: c_int = 10005;
+pub(super) const IS_LARGE_BAR: c_int = 10011;
 
+/// What HIP 5's `hipInit` answers on a machine without a GPU.
+const INVALID_DEVICE: c_int = 101;
 const MALLOC_FINE_GRAINED: c_uint = 1;
-/// Known from HIP 5.7 (version 50700000) on.
 const MALLOC_UNCACHED: c_uint = 3;
 const LINK_XGMI: u32 = 4;
-/// Launches pass `extra` as [1, arguments, 2, &size, 3].
-const LAUNCH_END: usize = 3;
 
-/// `hipDeviceProp_t` as HIP 5 laid it out (792 bytes), less what attributes tell us.
+/// `hipDeviceProp_t` as HIP 5 laid it out, less what attributes tell us.
 #[repr(C, align(8))]
-struct Properties {
+pub(super) struct Properties {
     _before: [u8; 396],
-    architecture: [u8; 256],
+    pub architecture: [u8; 256],
     _after: [u8; 140],
+}
+
+impl Functions {
+    fn failure(&self, call: &'static str, code: c_int) -> Failure {
+        // SAFETY: neither function has preconditions, and the names are literals.
+        unsafe {
+            // HIP 7 keeps an error until it is read, and the caller's next check would find ours.
+            if code != NOT_READY {
+                (self.take_last_error)();
+            }
+            Failure::new(call, code, (self.error_name)(code))
+        }
+    }
+}
+
+impl Hip {
+    /// Initialises the runtime and returns its devices.
+    pub fn start(&self) -> Outcome<Vec<c_int>> {
+        // SAFETY: the flags must be zero, and the count is an `int`.
+        match unsafe { self.init(0).and_then(|()| fetch(|count| self.device_count(count))) } {
+            Err(failure) if failure.is(NO_DEVICE) || failure.is(INVALID_DEVICE) => Ok(Vec::new()),
+            count => Ok((0..count?).collect()),
+        }
+    }
+
+    /// The major and minor version.
+    pub fn release(&self) -> Outcome<(c_int, c_int)> {
+        // SAFETY: the version is an `int`.
+        let version = fetch(|version| unsafe { self.version(version) })?;
+        Ok((version / 10_000_000, version / 100_000 % 100))
+    }
+
+    pub fn traits(&self, device: c_int) -> Outcome<Traits> {
+        let mut properties = Properties { _before: [0; _], architecture: [0; _], _after: [0; _] };
+        // SAFETY: `Properties` has the size and alignment that this symbol expects.
+        unsafe { self.device_properties(&raw mut properties, device) }?;
+        // SAFETY: each attribute below is an `int`.
+        let attribute = |which| fetch(|value| unsafe { self.device_attribute(value, which, device) });
+        // Our code objects suit any setting of the features in "gfx90a:sramecc+:xnack-".
+        let architecture = text(&properties.architecture).split(':').next().unwrap_or_default().to_owned();
+        Ok(Traits {
+            architecture,
+            multiprocessors: attribute(MULTIPROCESSOR_COUNT)?,
+            max_threads: attribute(MAX_THREADS_PER_BLOCK)?,
+            queues: queues_from("GPU_MAX_HW_QUEUES", 4),
+            large_bar: attribute(IS_LARGE_BAR)? != 0,
+        })
+    }
+
+    pub fn current_device(&self) -> Outcome<Option<c_int>> {
+        // SAFETY: the device is an `int`.
+        fetch(|device| unsafe { self.get_device(device) }).map(Some)
+    }
+
+    /// What [`make_current`](Self::make_current) takes to select `device`.
+    pub fn selector(&self, device: c_int) -> Outcome<Current> {
+        Ok(Current(Handle(device as u64)))
+    }
+
+    #[inline]
+    pub fn current(&self) -> Outcome<Current> {
+        // SAFETY: the device is an `int`.
+        self.selector(fetch(|device| unsafe { self.get_device(device) })?)
+    }
+
+    pub fn make_current(&self, Current(Handle(device)): Current) -> Outcome {
+        // SAFETY: the runtime checks the number.
+        unsafe { self.set_device(device as c_int) }
+    }
+
+    /// HIP has loaded a kernel by the time that it hands it out.
+    pub fn prepare(&self, _function: Handle) -> Outcome {
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `function` must take one `Arguments`, and `stream` must be live.
+    #[inline]
+    pub unsafe fn enqueue(
+        &self,
+        function: Handle,
+        Shape { blocks, threads }: Shape,
+        arguments: &Arguments,
+        _used: usize,
+        stream: Handle,
+    ) -> Outcome {
+        // HIP copies as many bytes as the kernel declares, whatever size it is told.
+        let mut parameter = Handle::of(arguments);
+        // SAFETY: the caller vouches for the handles, and the runtime copies the parameter at once.
+        unsafe {
+            self.launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, &raw mut parameter, null_mut())
+        }
+    }
+
+    /// Whether the runtime has uncached memory. Without it, PCIe cards quietly get coarse-grained memory.
+    pub fn has_coherent_memory(&self) -> Outcome<bool> {
+        Ok(self.release()? >= (5, 7))
+    }
+
+    pub fn allocate_coherent(&self, len: usize) -> Outcome<Handle> {
+        let flags = if self.has_coherent_memory()? { MALLOC_UNCACHED } else { MALLOC_FINE_GRAINED };
+        // SAFETY: the address is a pointer.
+        fetch(|address| unsafe { self.allocate_with_flags(address, len, flags) })
+    }
+
+    pub fn import(&self, handle: IpcBytes) -> Outcome<Handle> {
+        // SAFETY: the address is a pointer, and the runtime checks the handle.
+        let open = |flags| fetch(|address| unsafe { self.ipc_open(address, handle, flags) });
+        // The one flag allowed, `hipIpcMemLazyEnablePeerAccess`, went from 0 to 1 in the course of HIP 5.
+        match open(1) {
+            Err(failure) if failure.is(INVALID_VALUE) && self.release()? < (6, 0) => open(0),
+            outcome => outcome,
+        }
+    }
+
+    pub fn is_fast_link(&self, from: c_int, to: c_int) -> Outcome<bool> {
+        let mut hops = 0;
+        // SAFETY: both results are 32 bits wide.
+        Ok(fetch(|kind| unsafe { self.link_type(from, to, kind, &raw mut hops) })? == LINK_XGMI)
+    }
+
+    /// Lets the current device address the memory of `peer`.
+    pub fn admit(&self, peer: c_int, _open_here: bool) -> Outcome {
+        // SAFETY: the flags must be zero.
+        unsafe { self.enable_peer_access(peer, 0) }
+    }
+
+    /// The address, in this process, of the 32-bit register that flushes the host data path of `device`.
+    pub fn hdp_flush_register(&self, device: c_int) -> Outcome<Option<u64>> {
+        // SAFETY: for this attribute the runtime stores a whole pointer, for which there is room.
+        let register =
+            fetch(|at: *mut u64| unsafe { self.device_attribute(at.cast(), HDP_FLUSH_REGISTER, device) })?;
+        Ok((register != 0).then_some(register))
+    }
 }
