@@ -3,7 +3,6 @@
 //! The host counts the blocks that it launches, and each block counts itself in GPU memory as it ends.
 //! A graph launches blocks behind our back, so a rank that was ever captured is busy until it retires.
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -133,7 +132,7 @@ impl Tally {
         }
         let _ = self.counter.write(RETIRED, &1u64.to_ne_bytes());
         // A graph may read that word for as long as the process lives.
-        mem::forget(self.counter.clone());
+        self.counter.never_release();
         // A replay may be running still, on memory of other GPUs too. A free waits for it, and unlike a
         // synchronisation of the device it is allowed while some stream captures.
         // SAFETY: nothing else ever sees the allocation.

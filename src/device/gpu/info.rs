@@ -115,11 +115,14 @@ fn select<'a>(
     };
     code.ok_or_else(|| {
         let built: Vec<_> = amd.iter().map(|(name, _)| *name).chain(ptx.map(|_| "cuda")).collect();
-        let has = if built.is_empty() { "no GPU code at all".into() } else { format!("code for {}", built.join(", ")) };
+        let has = match built.as_slice() {
+            [] => "no GPU code at all".into(),
+            _ => format!("code for {}", built.join(", ")),
+        };
         error!(
             Device,
-            "convoke has no code for {wanted}: it was built with {has}. Install {compiler}, and build it again \
-             with CONVOKE_GPU_ARCHS={target}"
+            "convoke has no code for {wanted}: it was built with {has}. Install {compiler}, and build \
+             it again with CONVOKE_GPU_ARCHS={target}"
         )
     })
 }

@@ -14,7 +14,8 @@ use super::table::{self, Handle, IpcBytes};
 macro_rules! from_bindings {
     ($symbols:ident, $symbol:ident($($type:ty),*)) => {{
         let _ = $symbols;
-        let binding: unsafe extern "C" fn($(super::linked::from_bindings!(@infer $type)),*) -> _ = hip_sys::hiprt::$symbol;
+        let binding: unsafe extern "C" fn($(super::linked::from_bindings!(@infer $type)),*) -> _ =
+            hip_sys::hiprt::$symbol;
         Ok::<_, convoke_proxy::LoadError>(super::linked::Binding::into_ours(binding))
     }};
     (@infer $type:ty) => { _ };
@@ -48,8 +49,10 @@ macro_rules! translate {
 translate! {
     i8 => i8; u8 => u8; i32 => i32; u32 => u32; u64 => u64; usize => usize;
     // A closed enum would make a code from a newer runtime undefined behaviour.
-    hipError_t, hipDeviceAttribute_t, hipFunction_attribute, hipStreamCaptureMode, hipStreamCaptureStatus => c_int;
-    *mut c_void, *const c_void, hipStream_t, hipEvent_t, hipModule_t, hipFunction_t, hipGraph_t, hipGraphExec_t => Handle;
+    hipError_t => c_int;
+    hipDeviceAttribute_t, hipFunction_attribute, hipStreamCaptureMode, hipStreamCaptureStatus => c_int;
+    *mut c_void, *const c_void => Handle;
+    hipStream_t, hipEvent_t, hipModule_t, hipFunction_t, hipGraph_t, hipGraphExec_t => Handle;
     hipUUID => [u8; 16];
     hipIpcMemHandle_t => IpcBytes;
     hipDeviceProp_t => Properties;
@@ -68,7 +71,9 @@ unsafe impl<T: Binding> Binding for *const T {
 macro_rules! translate_functions {
     ($(($($argument:ident)*))*) => {$(
         // SAFETY: each argument and the result are passed alike, so the functions are called alike.
-        unsafe impl<R: Binding, $($argument: Binding),*> Binding for unsafe extern "C" fn($($argument),*) -> R {
+        unsafe impl<R: Binding, $($argument: Binding),*> Binding
+            for unsafe extern "C" fn($($argument),*) -> R
+        {
             type Ours = unsafe extern "C" fn($($argument::Ours),*) -> R::Ours;
         }
     )*};

@@ -1,8 +1,8 @@
 //! Memory that a GPU's kernels can address: its own, pinned pages of ours, or another process's.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
 use std::time::Duration;
 
 use convoke_transports::Segment;
@@ -37,9 +37,18 @@ pub(crate) struct Memory {
 }
 
 enum Origin {
-    Allocated { serial: u64 },
-    Pinned { pages: Arc<Segment>, _mapping: Mapping },
-    Imported { _mapping: Mapping },
+    /// `kept` is relaxed: the drop of the last `Arc` orders it.
+    Allocated {
+        serial: u64,
+        kept: AtomicBool,
+    },
+    Pinned {
+        pages: Arc<Segment>,
+        _mapping: Mapping,
+    },
+    Imported {
+        _mapping: Mapping,
+    },
 }
 
 impl Gpu {
@@ -47,8 +56,8 @@ impl Gpu {
     pub fn allocate(self: &Arc<Self>, len: usize, coherence: Coherence) -> Result<Memory> {
         let attempt = || {
             self.context.try_relaxed(|runtime| match coherence {
-                // SAFETY: an address is 64 bits wide.
                 Coherence::Device => {
+                    // SAFETY: an address is 64 bits wide.
                     fetch(|address| unsafe { call!(runtime, allocate(address, len.max(1))) })
                 }
                 Coherence::System => {
@@ -72,7 +81,7 @@ impl Gpu {
             gpu: self.clone(),
             address,
             len,
-            origin: Origin::Allocated { serial: mapping::serial() },
+            origin: Origin::Allocated { serial: mapping::serial(), kept: AtomicBool::new(false) },
         };
         let stream = self.own_stream().handle();
         // SAFETY: the range was just allocated, and the stream is ours.
@@ -143,7 +152,7 @@ impl Memory {
 
     /// What another process needs to import this allocation.
     pub fn export(&self) -> Result<IpcHandle> {
-        let Origin::Allocated { serial } = self.origin else {
+        let Origin::Allocated { serial, .. } = self.origin else {
             return Err(error!(Internal, "only a GPU's own memory can be exported"));
         };
         let bytes = self.gpu.context.relaxed(|runtime| {
@@ -151,6 +160,15 @@ impl Memory {
             fetch(|bytes| unsafe { call!(runtime, ipc_export(bytes, self.address)) })
         })?;
         Ok(IpcHandle::new(bytes, self.len, serial))
+    }
+
+    /// Keeps the addresses valid for the life of the process.
+    pub(super) fn never_release(self: &Arc<Self>) {
+        match &self.origin {
+            // Unlike a leaked reference, this lets a shutdown release the rest of the GPU.
+            Origin::Allocated { kept, .. } => kept.store(true, Relaxed),
+            _ => std::mem::forget(self.clone()),
+        }
     }
 
     /// `stream` must not be capturing, or a graph would keep the address of `bytes`.
@@ -191,7 +209,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Origin::Allocated { .. } = self.origin {
+        if matches!(&self.origin, Origin::Allocated { kept, .. } if !kept.load(Relaxed)) {
             let address = self.address;
             // SAFETY: the allocation's one owner is gone, and the driver proxy waits for our kernels.
             driver_proxy::defer(&self.gpu.context, Turn::Free, move |runtime| unsafe {

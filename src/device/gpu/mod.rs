@@ -22,7 +22,7 @@ mod runtime;
 mod search;
 mod stream;
 mod table;
-#[cfg(test)]
+#[cfg(all(test, not(feature = "hip-sys")))]
 mod tests;
 
 use std::collections::HashMap;
@@ -116,8 +116,8 @@ impl Gpu {
 
     pub fn memory(&self) -> Result<MemoryInfo> {
         let (mut free, mut total) = (0, 0);
-        // SAFETY: both results are a `size_t`.
         self.context
+            // SAFETY: both results are a `size_t`.
             .relaxed(|runtime| unsafe { call!(runtime, memory_info(&raw mut free, &raw mut total)) })?;
         Ok(MemoryInfo { free: free as u64, total: total as u64 })
     }

@@ -61,8 +61,8 @@ impl Gpu {
         let (here, there) = (&self.info.identity.bus_id, &peer.identity.bus_id);
         let Some((device, theirs)) = find(runtime, peer)? else {
             return Ok(Reach::None(format!(
-                "the GPU at {there} is hidden from the process that uses {here}, by a *_VISIBLE_DEVICES variable \
-                 or a container"
+                "the GPU at {there} is hidden from the process that uses {here}, by a *_VISIBLE_DEVICES \
+                 variable or a container"
             )));
         };
         let ours = self.context.id;

@@ -74,8 +74,8 @@ impl Gpu {
             return Ok(None);
         }
         let mut id = 0;
-        // SAFETY: the stream is live, the status is an `int` and the id has 64 bits.
         let status = self.context.run(|runtime| {
+            // SAFETY: the stream is live, the status is an `int` and the id has 64 bits.
             fetch(|status| unsafe { call!(runtime, capture_info(stream.handle, status, &raw mut id)) })
         })?;
         match status {
@@ -105,8 +105,8 @@ impl Gpu {
     }
 
     pub fn event(&self) -> Result<Event> {
-        // SAFETY: an event is a pointer.
         let handle = self.context.relaxed(|runtime| {
+            // SAFETY: an event is a pointer.
             fetch(|event| unsafe { call!(runtime, event_create(event, EVENT_WITHOUT_TIMING)) })
         })?;
         Ok(Event { context: self.context.clone(), handle })

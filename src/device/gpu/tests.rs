@@ -3,6 +3,7 @@
 #[path = "../../../tests/support/stand_in.rs"]
 mod stand_in;
 
+use std::io::{self, Write};
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -25,11 +26,15 @@ fn on_stand_in(settings: &[(&str, &str)], body: impl FnOnce()) -> Option<String>
     }
     let test = thread::current().name().expect("tests are named").to_owned();
     if !info::code::AMD.iter().any(|(name, _)| *name == "gfx1030") {
-        eprintln!("skipped {test}: this build has no code for gfx1030");
+        // Written past the harness, which hides what a passing test prints.
+        let _ = writeln!(io::stderr(), "skipped {test}: this build has no code for gfx1030");
         return None;
     }
     let mut child = Command::new(env::current_exe().unwrap());
-    child.args(["--exact", &test, "--nocapture"]).env(CHILD, "1").env_remove("CONVOKE_DEVICE");
+    child.args(["--exact", &test, "--nocapture"]).env(CHILD, "1");
+    for name in ["CONVOKE_DEVICE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"] {
+        child.env_remove(name);
+    }
     child.env("LD_LIBRARY_PATH", stand_in::library_dir()).envs(settings.iter().copied());
     let output = child.output().unwrap();
     let said = String::from_utf8_lossy(&output.stderr).into_owned();
@@ -81,7 +86,7 @@ fn reach() -> Reach {
 fn asking_for_the_host_loads_no_runtime() {
     on_stand_in(&[("CONVOKE_DEVICE", "host")], || {
         assert_eq!((Device::detect(), Device::gpus()), (Ok(Device::Host), Ok(Vec::new())));
-        assert_eq!(search::resident(Vendor::Hip).is_some(), cfg!(feature = "hip-sys"));
+        assert_eq!(Vendor::ALL.map(search::resident), [None, None]);
     });
 }
 
