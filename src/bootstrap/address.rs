@@ -1,0 +1,183 @@
+//! Where a process can be reached, and which processes count as one host.
+
+use std::ffi::CStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+use std::{fmt, fs, io, ptr};
+
+use serde::{Deserialize, Serialize};
+
+use super::handshake::Secret;
+use crate::config::{Config, Family};
+use crate::error::{Error, Result, error};
+
+/// The most addresses that a process offers.
+const MAX_ADDRESSES: usize = 8;
+
+/// Interfaces that tend to have the same address on every host.
+const VIRTUAL: &[&str] = &["docker", "br-", "virbr", "veth", "cni", "podman", "lxc", "lxd", "flannel"];
+
+/// One place where a listener may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Address {
+    /// A name in the abstract namespace of Unix sockets.
+    Unix(u64),
+    Tcp(SocketAddr),
+}
+
+impl Address {
+    pub fn is_tcp(&self) -> bool {
+        matches!(self, Self::Tcp(_))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(name) => write!(f, "@convoke-{name:016x}"),
+            Self::Tcp(address) => address.fmt(f),
+        }
+    }
+}
+
+/// A number that is equal for ranks that can share memory and reach each other's Unix sockets.
+pub(super) fn host_key(config: &Config, process: u64) -> Result<u64> {
+    let machine = match fs::read_to_string("/proc/sys/kernel/random/boot_id") {
+        Ok(boot) => boot,
+        Err(cause) if super::socket::is_shortage(&cause) => {
+            return Err(Error::system("read the boot id", cause));
+        }
+        Err(_) => hostname(),
+    };
+    let network = fs::metadata("/proc/self/ns/net").map(|namespace| namespace.ino()).ok();
+    let user = rustix::process::geteuid().as_raw();
+    let alone = (!config.shared_memory).then_some(process);
+    Ok(Secret::PUBLIC.derive("host", &(machine, network, user, &config.host_id, alone)).tag())
+}
+
+pub(super) fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The addresses of this host that peers should try, likeliest first.
+pub(super) fn candidates(config: &Config) -> Result<Vec<IpAddr>> {
+    let interfaces = match interfaces() {
+        Ok(interfaces) => interfaces,
+        Err(cause) if super::socket::is_shortage(&cause) || config.interfaces.is_some() => {
+            return Err(Error::system("list the network interfaces", cause));
+        }
+        // A sandbox may forbid the question. Ranks of one host need no answer.
+        Err(_) => Vec::new(),
+    };
+    choose(interfaces, config)
+}
+
+pub(super) fn is_of(family: Option<Family>, ip: IpAddr) -> bool {
+    family.is_none_or(|family| ip.is_ipv4() == (family == Family::V4))
+}
+
+fn choose(all: Vec<(String, IpAddr)>, config: &Config) -> Result<Vec<IpAddr>> {
+    let pattern = config.interfaces.as_deref();
+    let wanted = |(name, ip): &&(String, IpAddr)| {
+        // A link-local address means nothing without a scope, which differs from host to host.
+        let scoped = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        !scoped && is_of(config.family, *ip) && pattern.is_none_or(|pattern| matches(pattern, name))
+    };
+    let mut chosen: Vec<_> = all.iter().filter(wanted).collect();
+    if let (Some(pattern), []) = (pattern, &chosen[..]) {
+        let known: Vec<_> = all.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
+        return Err(error!(
+            InvalidArgument,
+            "NCCL_SOCKET_IFNAME is {pattern:?}, which matches no usable address; this host has: {}",
+            known.join(", ")
+        ));
+    }
+    if chosen.iter().any(|(_, ip)| !ip.is_loopback()) {
+        chosen.retain(|(_, ip)| !ip.is_loopback());
+    }
+    let is_virtual = |name: &str| VIRTUAL.iter().any(|prefix| name.starts_with(prefix));
+    chosen.sort_by_key(|(name, ip)| (is_virtual(name), !name.starts_with("ib"), ip.is_ipv6()));
+    Ok(chosen.iter().map(|(_, ip)| *ip).take(MAX_ADDRESSES).collect())
+}
+
+/// NCCL's syntax: a list of prefixes, which `^` turns into exclusions and `=` into whole names.
+fn matches(pattern: &str, name: &str) -> bool {
+    let (excluded, pattern) = pattern.strip_prefix('^').map_or((false, pattern), |rest| (true, rest));
+    let (exact, pattern) = pattern.strip_prefix('=').map_or((false, pattern), |rest| (true, rest));
+    let mut items = pattern.split(',').map(str::trim).filter(|item| !item.is_empty());
+    items.any(|item| if exact { name == item } else { name.starts_with(item) }) != excluded
+}
+
+/// Every address of every interface that is up.
+fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
+    let mut first = ptr::null_mut();
+    // SAFETY: `first` is a valid place for the head of the list.
+    if unsafe { libc::getifaddrs(&mut first) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let (mut found, mut next) = (Vec::new(), first);
+    // SAFETY: each link of the list is null or valid until `freeifaddrs`.
+    while let Some(entry) = unsafe { next.as_ref() } {
+        next = entry.ifa_next;
+        if entry.ifa_addr.is_null() || entry.ifa_flags & libc::IFF_UP as u32 == 0 {
+            continue;
+        }
+        // SAFETY: the name is a C string, and the address has the type that its family says.
+        unsafe {
+            let ip = match i32::from((*entry.ifa_addr).sa_family) {
+                libc::AF_INET => {
+                    let address = entry.ifa_addr.cast::<libc::sockaddr_in>().read_unaligned();
+                    Ipv4Addr::from(address.sin_addr.s_addr.to_ne_bytes()).into()
+                }
+                libc::AF_INET6 => {
+                    let address = entry.ifa_addr.cast::<libc::sockaddr_in6>().read_unaligned();
+                    Ipv6Addr::from(address.sin6_addr.s6_addr).into()
+                }
+                _ => continue,
+            };
+            found.push((CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(), ip));
+        }
+    }
+    // SAFETY: the list came from `getifaddrs`, and nothing refers to it any more.
+    unsafe { libc::freeifaddrs(first) };
+    Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bootstrap::tests::settings;
+
+    fn chosen(variables: &[(&str, &str)]) -> Result<String> {
+        let host = [
+            ("lo", "127.0.0.1"),
+            ("docker0", "172.17.0.1"),
+            ("eth1", "fe80::1"),
+            ("eth1", "fd00::1"),
+            ("eth1", "10.0.0.1"),
+            ("eth10", "10.0.1.1"),
+        ];
+        let host = host.map(|(name, ip)| (name.to_owned(), ip.parse().unwrap())).to_vec();
+        Ok(choose(host, &settings(variables))?.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn bridges_come_last_and_loopback_only_alone() {
+        assert_eq!(chosen(&[]).unwrap(), "10.0.0.1 10.0.1.1 fd00::1 172.17.0.1");
+        assert_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "^eth,docker")]).unwrap(), "127.0.0.1");
+    }
+
+    #[test]
+    fn interfaces_are_chosen_by_prefix_name_and_family() {
+        assert_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "eth1")]).unwrap(), "10.0.0.1 10.0.1.1 fd00::1");
+        assert_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "=eth1")]).unwrap(), "10.0.0.1 fd00::1");
+        assert_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "^=eth1,docker0")]).unwrap(), "10.0.1.1");
+        assert_eq!(chosen(&[("NCCL_SOCKET_FAMILY", "AF_INET6")]).unwrap(), "fd00::1");
+    }
+
+    #[test]
+    fn a_name_that_matches_nothing_lists_what_there_is() {
+        let text = chosen(&[("NCCL_SOCKET_IFNAME", "ib")]).unwrap_err().to_string();
+        assert!(text.contains("NCCL_SOCKET_IFNAME") && text.contains("eth10 (10.0.1.1)"), "{text}");
+    }
+}

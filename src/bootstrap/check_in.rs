@@ -1,0 +1,182 @@
+//! A rank's side of the rendezvous: finds the root, or opens it, and asks until it has an answer.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::address::Address;
+use super::dial::{Backoff, Miss, Target};
+use super::group::Card;
+use super::handshake::{Purpose, random};
+use super::id::{Ticket, UniqueId, Venue};
+use super::listen::Listener;
+use super::root::Root;
+use super::roster::{Answer, Claim, Table};
+use super::service::{Behind, Service, on_any_address};
+use super::socket::MAX_MESSAGE;
+use crate::config::Config;
+use crate::error::{Error, Result, error};
+
+/// How long past its deadline a rank waits for the root to say who is absent.
+const OVERTIME: Duration = Duration::from_secs(1);
+
+/// How long rank 0 waits for its port, which the previous root may be about to close.
+const PORT_RELEASE: Duration = Duration::from_millis(500);
+
+pub(super) struct CheckIn {
+    pub service: Arc<Service>,
+    pub ticket: Ticket,
+    rank: usize,
+    ranks: usize,
+    token: u64,
+    started: Instant,
+    deadline: Instant,
+    silence: Duration,
+}
+
+impl CheckIn {
+    pub fn new(id: &UniqueId, rank: usize, ranks: usize, config: &Config) -> Result<Self> {
+        let token = random().map_err(|cause| Error::system("draw a random number", cause))?;
+        let started = Instant::now();
+        Ok(Self {
+            ticket: id.ticket()?,
+            service: Service::get()?,
+            rank,
+            ranks,
+            token: u64::from_ne_bytes(token),
+            started,
+            deadline: started + config.start_up(),
+            silence: super::link::silence(config),
+        })
+    }
+
+    /// Asks for the table. With an error in place of the `card`, it withdraws this rank instead.
+    pub async fn ask(&self, card: Result<Card>) -> Result<Arc<Table>> {
+        let (mut backoff, mut trouble) = (Backoff::new(), String::from("no answer"));
+        let mut claim =
+            Claim { rank: self.rank, ranks: self.ranks, token: self.token, patience: Duration::ZERO, card };
+        while let Ok(outcome) = timeout_at(self.deadline + OVERTIME, self.ask_once(&mut claim)).await {
+            match outcome {
+                Ok(Answer::Table(table)) if table.cards.len() == self.ranks => return Ok(table),
+                Ok(Answer::Table(_)) => {
+                    return Err(error!(Remote, "{} sent a table of the wrong size", self.host()));
+                }
+                Ok(Answer::Failure(error)) | Err(Miss::Fatal(error)) => return Err(error),
+                Ok(Answer::Retry) => trouble = "it is busy with other ranks".into(),
+                Err(Miss::Again(why)) => trouble = why,
+                Err(Miss::Refused(why)) if self.is_fixed() => trouble = why,
+                Err(Miss::Unknown) if self.is_fixed() => {
+                    trouble = "another job listens there, or CONVOKE_SECRET differs".into();
+                }
+                Err(Miss::Refused(why)) => {
+                    return Err(error!(
+                        Remote,
+                        "{} has ended, or is out of reach (see NCCL_SOCKET_IFNAME): {why}",
+                        self.host()
+                    ));
+                }
+                Err(Miss::Unknown) => {
+                    return Err(error!(
+                        InvalidUsage,
+                        "the unique id has been used already; each communicator needs its own"
+                    ));
+                }
+            }
+            if claim.patience.is_zero() && Instant::now() >= self.deadline + OVERTIME / 2 {
+                break;
+            }
+            backoff.pause().await;
+        }
+        Err(error!(
+            Timeout,
+            "{} was not reached before the deadline for start-up (CONVOKE_TIMEOUT): {trouble}",
+            self.host()
+        ))
+    }
+
+    async fn ask_once(&self, claim: &mut Claim) -> Result<Answer, Miss> {
+        let patience = || self.deadline.saturating_duration_since(Instant::now());
+        claim.patience = patience();
+        if let Some(root) = self.own_root()? {
+            return Ok(root.ask(claim).await);
+        }
+        if self.ticket.venue == Venue::Private {
+            return Err(Miss::Unknown);
+        }
+        let (addresses, secret) = (self.ticket.places(), self.ticket.secret);
+        let socket =
+            Target { addresses, secret, from: self.rank, to: None, purpose: Purpose::CheckIn }.dial().await?;
+        socket.keep_alive(self.silence);
+        claim.patience = patience();
+        let answer = async {
+            socket.send(claim).await?;
+            socket.receive(MAX_MESSAGE).await
+        };
+        let died = |cause| error!(Remote, "{} died while ranks were joining: {cause}", self.host());
+        answer.await.map_err(|cause| Miss::Fatal(died(cause)))
+    }
+
+    /// The root, if it is in this process or this rank is the one to open it.
+    fn own_root(&self) -> Result<Option<Arc<Root>>, Miss> {
+        if let Some(Behind::Root(root)) =
+            self.service.door(self.ticket.secret.door(None)).map(|door| door.behind)
+        {
+            return Ok(Some(root));
+        }
+        let (Venue::Fixed { named, .. }, 0) = (self.ticket.venue, self.rank) else { return Ok(None) };
+        let places = self.ticket.places();
+        let Some((&unix, tcp)) = places.split_first() else { return Ok(None) };
+        let mut listeners = match Listener::bind(&self.service, unix) {
+            Ok(listener) => vec![listener],
+            // The previous communicator's root, or that of a rival rank 0. Its answer will tell.
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
+            Err(cause) => return Err(Miss::Fatal(Error::system("listen on a Unix socket", cause))),
+        };
+        let mut attempts =
+            tcp.iter().map(|&address| self.bind(address, named).map_err(|cause| (address, cause)));
+        match attempts
+            .next()
+            .map(|first| first.or_else(|first| attempts.find(Result::is_ok).unwrap_or(Err(first))))
+        {
+            None => {}
+            Some(Ok(listener)) => listeners.push(listener),
+            Some(Err((_, cause)))
+                if cause.kind() == io::ErrorKind::AddrInUse && self.started.elapsed() < PORT_RELEASE =>
+            {
+                return Err(Miss::Again(cause.to_string()));
+            }
+            Some(Err((address, cause))) => {
+                return Err(Miss::Fatal(Error::system(
+                    format_args!("listen for the other ranks at {address}"),
+                    cause,
+                )));
+            }
+        }
+        Root::open(&self.service, self.ticket.secret, listeners).map(Some).map_err(Miss::Fatal)
+    }
+
+    /// Listens at `address`; or at its port on every interface, if others may know this host by another.
+    fn bind(&self, address: Address, named: bool) -> io::Result<Listener> {
+        let Address::Tcp(tcp) = address else { return Listener::bind(&self.service, address) };
+        let on = |ip: IpAddr| Listener::bind(&self.service, Address::Tcp((ip, tcp.port()).into()));
+        if named {
+            return on_any_address(on);
+        }
+        on(tcp.ip()).or_else(|cause| match cause.kind() {
+            io::ErrorKind::AddrNotAvailable if !tcp.ip().is_loopback() => on_any_address(on),
+            _ => Err(cause),
+        })
+    }
+
+    fn is_fixed(&self) -> bool {
+        matches!(self.ticket.venue, Venue::Fixed { .. })
+    }
+
+    /// Who has the root.
+    fn host(&self) -> &'static str {
+        if self.is_fixed() { "rank 0" } else { "the process that made the unique id" }
+    }
+}

@@ -1,0 +1,149 @@
+//! The caller's side of a connection: finds the address at which a door really is.
+//!
+//! Addresses are tried in turn, without waiting long for any. The first callee to prove that it knows the
+//! secret wins, so an address that leads to another process, or nowhere, does no harm.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::PROTOCOL;
+use super::address::Address;
+use super::handshake::{Hello, MAX_GREETING, Proof, Purpose, Reply, Secret, Side};
+use super::socket::{Socket, garbled, is_shortage};
+use crate::error::{Error, error};
+
+/// The head start of each address over the next.
+const STAGGER: Duration = Duration::from_millis(250);
+
+/// How long one address may take to answer.
+const ATTEMPT: Duration = Duration::from_secs(10);
+
+/// A door, and the ways to it.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub addresses: Vec<Address>,
+    pub secret: Secret,
+    pub from: usize,
+    /// `None` is the root.
+    pub to: Option<usize>,
+    pub purpose: Purpose,
+}
+
+/// Why no connection was made.
+#[derive(Debug)]
+pub(super) enum Miss {
+    /// Nobody of ours listens there.
+    Refused(String),
+    /// A service proxy answered, but has no such door.
+    Unknown,
+    /// The attempt was cut short, and another may do better.
+    Again(String),
+    /// No other attempt will do better.
+    Fatal(Error),
+}
+
+/// Pauses between attempts, which start short.
+pub(super) struct Backoff(Duration);
+
+impl Target {
+    /// Makes one attempt at each address.
+    pub async fn dial(&self) -> Result<Socket, Miss> {
+        let (socket, proof) = self.knock().await?;
+        // No time limit: once the proof is sent, the callee would take our leaving for a death.
+        let welcome = async {
+            socket.send(&proof).await?;
+            socket.receive(MAX_GREETING).await
+        };
+        match welcome.await {
+            Ok(Reply::Welcome) => Ok(socket),
+            Ok(_) => Err(Miss::Again(garbled().to_string())),
+            Err(cause) => Err(Miss::Again(cause.to_string())),
+        }
+    }
+
+    /// Finds the door without entering. Returns the connection, and the proof that would let us in.
+    pub async fn knock(&self) -> Result<(Socket, Proof), Miss> {
+        let (mut untried, mut attempts) = (self.addresses.iter(), JoinSet::new());
+        let mut worst = None;
+        loop {
+            if let Some(&address) = untried.next() {
+                let hello = Hello::new(self.secret.door(self.to), self.from, self.purpose)
+                    .map_err(|cause| Miss::Fatal(Error::system("draw a random number", cause)))?;
+                attempts.spawn(timeout(ATTEMPT, greet(address, self.secret, hello)));
+            }
+            let outcome = tokio::select! {
+                outcome = attempts.join_next() => outcome,
+                () = sleep(STAGGER), if untried.len() > 0 => continue,
+            };
+            let miss = match outcome {
+                Some(Ok(Ok(Ok(found)))) => return Ok(found),
+                Some(Ok(Ok(Err(miss)))) => miss,
+                Some(_) => Miss::Again("no answer".into()),
+                None => return Err(worst.unwrap_or(Miss::Refused("it has no network address".into()))),
+            };
+            worst = Some(miss.beside(worst));
+        }
+    }
+}
+
+async fn greet(address: Address, secret: Secret, hello: Hello) -> Result<(Socket, Proof), Miss> {
+    let again = |cause: io::Error| Miss::Again(format!("{address}: {cause}"));
+    let refused = |cause: io::Error| Miss::Refused(format!("{address}: {cause}"));
+    let socket = Socket::connect(address).await.map_err(|cause| match cause.kind() {
+        _ if is_shortage(&cause) => Miss::Fatal(Error::system("open a socket", cause)),
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut | io::ErrorKind::ConnectionReset => again(cause),
+        _ => refused(cause),
+    })?;
+    socket.send(&hello).await.map_err(again)?;
+    match socket.receive(MAX_GREETING).await {
+        Ok(Reply::Challenge(nonce, proof)) if secret.verify(Side::Callee, &hello, &nonce, &proof) => {
+            Ok((socket, secret.prove(Side::Caller, &hello, &nonce)))
+        }
+        Ok(Reply::Unknown) => Err(Miss::Unknown),
+        Ok(Reply::Protocol(theirs)) => Err(Miss::Fatal(error!(
+            InvalidUsage,
+            "the process at {address} speaks version {theirs} of convoke's protocol and rank {} version \
+             {PROTOCOL}; all ranks need the same release",
+            hello.from
+        ))),
+        Ok(_) => Err(refused(garbled())),
+        Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(refused(cause)),
+        Err(cause) => Err(again(cause)),
+    }
+}
+
+impl Miss {
+    /// What this miss and an `earlier` one at another address come to.
+    fn beside(self, earlier: Option<Self>) -> Self {
+        match (earlier, self) {
+            (Some(Self::Refused(first)), Self::Refused(second)) => {
+                Self::Refused(format!("{first}; {second}"))
+            }
+            (Some(earlier), later) if earlier.weight() >= later.weight() => earlier,
+            (_, later) => later,
+        }
+    }
+
+    fn weight(&self) -> u8 {
+        match self {
+            Self::Refused(_) => 0,
+            Self::Unknown => 1,
+            Self::Again(_) => 2,
+            Self::Fatal(_) => 3,
+        }
+    }
+}
+
+impl Backoff {
+    pub fn new() -> Self {
+        Self(Duration::from_millis(2))
+    }
+
+    pub async fn pause(&mut self) {
+        sleep(self.0).await;
+        self.0 = (self.0 * 3 / 2).min(Duration::from_millis(250));
+    }
+}

@@ -1,0 +1,220 @@
+//! What a launcher's environment says about this process: its rank, and where its job meets.
+
+use super::id::UniqueId;
+use super::socket::peer_credentials;
+use crate::call::MAX_RANKS;
+use crate::config::Config;
+use crate::error::{Result, error};
+
+/// torchrun's store holds `MASTER_PORT` itself, so rank 0 takes one of so many ports above it.
+const NEARBY_PORTS: u8 = 8;
+
+/// This process's place in a job that a launcher started.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Launch {
+    pub rank: usize,
+    pub ranks: usize,
+    /// The rank among those of this host.
+    pub local_rank: usize,
+    /// The same on every rank, and good for one communicator after another.
+    pub id: UniqueId,
+    pub launcher: &'static str,
+}
+
+/// The variables that a launcher sets.
+struct Launcher {
+    name: &'static str,
+    rank: &'static str,
+    ranks: &'static str,
+    local_rank: &'static str,
+    span: Span,
+    /// Together they identify the job, and are the same on all its hosts.
+    job: &'static [&'static str],
+}
+
+/// How to tell whether the job is on one host.
+enum Span {
+    RanksHere(&'static str),
+    Hosts(&'static str),
+}
+
+/// Innermost first: torchrun and mpirun are often started by Slurm.
+const LAUNCHERS: &[Launcher] = &[
+    Launcher {
+        name: "torchrun",
+        rank: "RANK",
+        ranks: "WORLD_SIZE",
+        local_rank: "LOCAL_RANK",
+        span: Span::RanksHere("LOCAL_WORLD_SIZE"),
+        job: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
+    },
+    Launcher {
+        name: "Open MPI",
+        rank: "OMPI_COMM_WORLD_RANK",
+        ranks: "OMPI_COMM_WORLD_SIZE",
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        span: Span::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"],
+    },
+    Launcher {
+        name: "MPICH",
+        rank: "PMI_RANK",
+        ranks: "PMI_SIZE",
+        local_rank: "MPI_LOCALRANKID",
+        span: Span::RanksHere("MPI_LOCALNRANKS"),
+        job: &["PMI_JOBID", "PMI_KVSNAME"],
+    },
+    Launcher {
+        name: "Slurm",
+        rank: "SLURM_PROCID",
+        // A batch script has `SLURM_PROCID` and `SLURM_NTASKS` too, but is a single process.
+        ranks: "SLURM_STEP_NUM_TASKS",
+        local_rank: "SLURM_LOCALID",
+        span: Span::Hosts("SLURM_STEP_NUM_NODES"),
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+];
+
+type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+impl Launch {
+    /// `None` if no launcher started this process.
+    pub fn detect(config: &Config) -> Result<Option<Self>> {
+        Self::read(&variable, config)
+    }
+
+    fn read(lookup: Lookup<'_>, config: &Config) -> Result<Option<Self>> {
+        let Some(launcher) = Launcher::find(lookup) else { return Ok(None) };
+        let number = |name: &str| {
+            let refuse =
+                |text: &str| error!(InvalidArgument, "{name} is {text:?}; it must be a whole number");
+            lookup(name).map(|text| text.parse::<usize>().map_err(|_| refuse(&text))).transpose()
+        };
+        let (rank, ranks) = (number(launcher.rank)?.unwrap_or(0), number(launcher.ranks)?.unwrap_or(0));
+        if rank >= ranks || ranks > MAX_RANKS {
+            return Err(error!(
+                InvalidArgument,
+                "{} is {rank} and {} is {ranks}; the first must be below the second, and that at most {MAX_RANKS}",
+                launcher.rank,
+                launcher.ranks
+            ));
+        }
+        let one_host = match launcher.span {
+            Span::RanksHere(name) => number(name)? == Some(ranks),
+            Span::Hosts(name) => number(name)? == Some(1),
+        };
+        let local_rank = number(launcher.local_rank)?.unwrap_or(if one_host { rank } else { 0 });
+        let id = launcher.id(lookup, one_host || ranks == 1, config)?;
+        Ok(Some(Self { rank, ranks, local_rank, id, launcher: launcher.name }))
+    }
+}
+
+/// What identifies the job that this process is part of; empty without a launcher.
+pub(super) fn job() -> String {
+    Launcher::find(&variable).map(|launcher| launcher.job(&variable)).unwrap_or_default()
+}
+
+impl Launcher {
+    fn find(lookup: Lookup<'_>) -> Option<&'static Self> {
+        let present =
+            || LAUNCHERS.iter().filter(|it| lookup(it.rank).is_some() && lookup(it.ranks).is_some());
+        // Slurm sets some of MPICH's variables, and scripts some of torchrun's: prefer a full set.
+        present().find(|it| lookup(it.local_rank).is_some()).or_else(|| present().next())
+    }
+
+    fn job(&self, lookup: Lookup<'_>) -> String {
+        self.job.iter().filter_map(|name| lookup(name)).collect::<Vec<_>>().join("/")
+    }
+
+    fn id(&self, lookup: Lookup<'_>, one_host: bool, config: &Config) -> Result<UniqueId> {
+        let job = self.job(lookup);
+        if let Some(address) = &config.comm_id {
+            return UniqueId::at(address, 1, &job, config);
+        }
+        if one_host {
+            return Ok(UniqueId::local(&if job.is_empty() { launcher_process(lookup) } else { job }, config));
+        }
+        let (Some(host), Some(port)) = (lookup("MASTER_ADDR"), lookup("MASTER_PORT")) else {
+            return Err(error!(
+                InvalidUsage,
+                "this {} job may span several hosts, and its ranks do not know where to meet: give every rank \
+                 NCCL_COMM_ID=host:port, or MASTER_ADDR and MASTER_PORT, with the host of rank 0 and a free port",
+                self.name
+            ));
+        };
+        let Ok(port @ 1..) = port.parse::<u16>() else {
+            return Err(error!(
+                InvalidArgument,
+                "MASTER_PORT is {port:?}; it must be a number from 1 to 65535"
+            ));
+        };
+        let first = if port.checked_add(NEARBY_PORTS.into()).is_some() {
+            port + 1
+        } else {
+            port - u16::from(NEARBY_PORTS)
+        };
+        let host = if host.contains(':') && !host.starts_with('[') { format!("[{host}]") } else { host };
+        UniqueId::at(&format!("{host}:{first}"), NEARBY_PORTS, &job, config)
+    }
+}
+
+/// Stands in for a job id on one host: the process at the other end of PMI's socket, or else our parent.
+fn launcher_process(lookup: Lookup<'_>) -> String {
+    let socket = lookup("PMI_FD").and_then(|fd| peer_credentials(fd.parse().ok()?).ok());
+    let pid = socket.map(|peer| peer.pid as u32).filter(|&pid| pid != 0);
+    format!("process {}", pid.unwrap_or_else(std::os::unix::process::parent_id))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn launch(variables: &str) -> Result<Option<Launch>> {
+        let lookup = |name: &str| {
+            variables
+                .split_whitespace()
+                .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        };
+        Launch::read(&lookup, &Config::parse(lookup)?)
+    }
+
+    const SRUN: &str =
+        "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=3 SLURM_STEP_NUM_NODES=1 SLURM_JOB_ID=7";
+
+    #[test]
+    fn the_innermost_launcher_wins() {
+        let place =
+            |variables: String| launch(&variables).unwrap().map(|it| (it.launcher, it.rank, it.ranks));
+        assert_eq!(place(format!("{SRUN} PMI_RANK=3 PMI_SIZE=4")), Some(("Slurm", 3, 4)));
+        let torchrun = "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2";
+        assert_eq!(place(format!("{SRUN} {torchrun}")), Some(("torchrun", 1, 2)));
+        assert_eq!(place("SLURM_PROCID=0 SLURM_NTASKS=4".into()), None);
+    }
+
+    #[test]
+    fn the_id_depends_on_the_job_and_the_secret_but_not_the_rank() {
+        let id = |first: &str| launch(&format!("{first} {SRUN}")).unwrap().unwrap().id;
+        assert_eq!(id(""), id("SLURM_PROCID=0"));
+        assert_ne!(id(""), id("SLURM_JOB_ID=8"));
+        assert_ne!(id(""), id("CONVOKE_SECRET=word"));
+    }
+
+    #[test]
+    fn several_hosts_need_an_address_and_avoid_the_stores_port() {
+        let job = format!("SLURM_STEP_NUM_NODES=2 {SRUN}");
+        assert!(launch(&job).unwrap_err().to_string().contains("NCCL_COMM_ID"));
+        let id = launch(&format!("{job} MASTER_ADDR=::1 MASTER_PORT=29500")).unwrap().unwrap().id;
+        let places: Vec<_> = id.ticket().unwrap().places().iter().map(ToString::to_string).collect();
+        assert_eq!((&*places[1], &*places[8]), ("[::1]:29501", "[::1]:29508"));
+    }
+
+    #[test]
+    fn a_bad_variable_is_named() {
+        assert!(launch("RANK=x WORLD_SIZE=2").unwrap_err().to_string().contains("RANK is \"x\""));
+        assert!(launch("RANK=0 WORLD_SIZE=99999").unwrap_err().to_string().contains("4096"));
+    }
+}
