@@ -7,7 +7,7 @@
 use std::ffi::c_int;
 use std::io::Write;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, mem, thread};
 
@@ -25,6 +25,8 @@ const EXIT_DEADLINE: Duration = Duration::from_secs(1);
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(5);
 
 static LISTENERS: ForkLocal<Mutex<Vec<Weak<dyn Drain>>>> = ForkLocal::new();
+/// The listeners that ran at exit. Ours may be the last reference, and a destructor might block.
+static DRAINED: OnceLock<Vec<Arc<dyn Drain>>> = OnceLock::new();
 
 /// Something that has to be told before the proxies stop.
 pub trait Drain: Send + Sync {
@@ -107,8 +109,7 @@ pub(crate) fn at_exit(status: c_int) {
         return;
     }
     epoch::note_exit();
-    // Should we hold the last reference to a listener, its destructor might block.
-    mem::forget(run_listeners(deadline));
+    DRAINED.get_or_init(|| run_listeners(deadline));
     let proxies = stop_proxies(deadline);
     if !wait_until(deadline, gate::is_quiet) {
         leave_now(status, proxies.iter().find_map(|proxy| proxy.call()));
