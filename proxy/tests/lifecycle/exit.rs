@@ -5,7 +5,7 @@ use std::mem::forget;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
-use std::{env, process, ptr, thread};
+use std::{env, fs, process, ptr, thread};
 
 use convoke_proxy::{Epoch, Lookup, Refused, shutdown, spawn, warm_up};
 
@@ -171,11 +171,10 @@ fn the_process_goes_on_when_its_main_thread_ends() {
         fn pthread_exit(value: *mut c_void) -> !;
     }
     let ending = in_child(&[], || {
-        // SAFETY: no preconditions.
-        let main = unsafe { libc::pthread_self() };
-        thread::spawn(move || {
-            // SAFETY: nobody else joins the main thread.
-            assert_eq!(unsafe { libc::pthread_join(main, ptr::null_mut()) }, 0);
+        thread::spawn(|| {
+            while !fs::read_to_string("/proc/self/stat").unwrap().contains(") Z ") {
+                thread::yield_now();
+            }
             let runtime = Runtime::warm();
             assert_eq!(runtime.free(Duration::ZERO), Ok::<_, Refused>(()));
             runtime.free_on_a_proxy(SLOW);
