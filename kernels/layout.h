@@ -29,7 +29,7 @@ struct State {
   u64 sequence[kMaxLanes];
 };
 
-// One lane's pair of FIFOs with one peer.
+// One lane's pair of FIFOs with one peer. A route's link uses only one of the two.
 struct alignas(16) Link {
   u8* mine;    // the port that the peer writes
   u8* theirs;  // the port that we write

@@ -48,7 +48,6 @@ class Mover {
 
   // Posts or frees the slot that has moved. Returns whether more is to come.
   METHOD bool advance(Pair descriptor, u32 bytes) {
-    // Another block may be running the link's other direction.
     Link& kept = transfer_.links[lane_];
     if (transfer_.sends) {
       publish(link_);
@@ -75,7 +74,7 @@ class Mover {
 DEVICE bool is_next(const Exchange& exchange, u32 index) {
   const Transfer* transfers = exchange.launch.transfers;
   ROLLED for (u32 i = 0; i < index; i++)
-    if (exchange.open[i] && transfers[i].links == transfers[index].links && transfers[i].sends == transfers[index].sends) return false;
+    if (exchange.open[i] && transfers[i].links == transfers[index].links) return false;
   return true;
 }
 

@@ -11,8 +11,8 @@ pub(crate) enum Engine {
     Mixed,
 }
 
-/// What every rank may do to every other rank's buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What every rank may do to every other rank's buffers, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Mapping {
     None,
     /// Copy from a peer's input to the own output: processes on one host.
@@ -58,6 +58,15 @@ impl Topology {
         Self { engine, mapping, reproducible, host_of, seat_of, ranks_on, rails, seats }
     }
 
+    /// The same ranks, once they have found out what they can map.
+    pub fn with_mapping(self, mapping: Mapping) -> Self {
+        Self { mapping, ..self }
+    }
+
+    pub fn engine(&self) -> Engine {
+        self.engine
+    }
+
     pub fn ranks(&self) -> usize {
         self.host_of.len()
     }
@@ -71,7 +80,7 @@ impl Topology {
     }
 
     /// Whether every rank talks to every other.
-    pub(super) fn is_direct(&self) -> bool {
+    pub fn is_direct(&self) -> bool {
         self.hosts() == 1 || self.reproducible
     }
 
@@ -96,7 +105,7 @@ impl Topology {
     }
 
     /// The number of ranks on the fullest host.
-    pub(super) fn seats(&self) -> usize {
+    pub fn seats(&self) -> usize {
         self.seats
     }
 }

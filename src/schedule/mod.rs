@@ -60,6 +60,14 @@ pub(crate) struct Round {
     pub steps: Vec<Step>,
 }
 
+impl Round {
+    /// The positions in the message to `peer`.
+    pub fn positions(&self, peer: usize) -> usize {
+        let targets = self.steps.iter().flat_map(|step| &step.targets);
+        targets.filter(|place| matches!(place, Place::Fifo { peer: to, .. } if *to == peer)).count()
+    }
+}
+
 /// Reduces `sources` from left to right and writes the result to every target. One source is a copy.
 ///
 /// It works element by element, so a target may be one of its own sources.

@@ -7,6 +7,7 @@
 mod backoff;
 mod carrier;
 mod fifo;
+mod process;
 pub mod progress;
 mod segment;
 pub mod tcp;
@@ -14,4 +15,5 @@ pub mod tcp;
 pub use backoff::Backoff;
 pub use carrier::{Carrier, Network};
 pub use fifo::{CELLS, Fifo, Geometry, INLINE_BYTES, Label, Port};
+pub use process::read_process;
 pub use segment::{Segment, whole_pages};

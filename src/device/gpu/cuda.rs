@@ -138,7 +138,7 @@ impl Cuda {
             architecture: format!("sm_{}{}", attribute(CAPABILITY_MAJOR)?, attribute(CAPABILITY_MINOR)?),
             multiprocessors: attribute(MULTIPROCESSOR_COUNT)?,
             max_threads: attribute(MAX_THREADS_PER_BLOCK)?,
-            queues: queues_from("CUDA_DEVICE_MAX_CONNECTIONS", 8).min(32),
+            queues: queues_from(super::Vendor::Cuda.queues_variable(), 8).min(32),
             // The driver claims peer access only where the BAR allows it.
             large_bar: true,
         })

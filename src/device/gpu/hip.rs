@@ -146,7 +146,7 @@ impl Hip {
             architecture,
             multiprocessors: attribute(MULTIPROCESSOR_COUNT)?,
             max_threads: attribute(MAX_THREADS_PER_BLOCK)?,
-            queues: queues_from("GPU_MAX_HW_QUEUES", 4),
+            queues: queues_from(super::Vendor::Hip.queues_variable(), 4),
             large_bar: attribute(IS_LARGE_BAR)? != 0,
         })
     }

@@ -27,6 +27,14 @@ pub(crate) enum Vendor {
 }
 
 impl Vendor {
+    /// The variable that sets how many streams can each have a kernel running.
+    pub fn queues_variable(self) -> &'static str {
+        match self {
+            Self::Cuda => "CUDA_DEVICE_MAX_CONNECTIONS",
+            Self::Hip => "GPU_MAX_HW_QUEUES",
+        }
+    }
+
     pub const ALL: [Self; 2] = [Self::Hip, Self::Cuda];
 
     pub fn device(self, number: usize) -> Device {

@@ -1,0 +1,73 @@
+//! What each rank tells all others at start-up, and what they all conclude from it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::algorithms::{Engine, Mapping, Topology};
+use crate::bootstrap::Peer;
+use crate::config::Config;
+use crate::device::gpu::Info;
+use crate::error::{Result, error};
+use crate::executor::gpu::MAX_LANES;
+
+/// Blocks per GPU rank unless `NCCL_MAX_CTAS` says otherwise. More would not move data faster over any
+/// link between GPUs, and would take multiprocessors from the computation that runs beside a collective.
+const DEFAULT_BLOCKS: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Card {
+    /// `None` for a host rank.
+    pub gpu: Option<Info>,
+    /// Whether its GPU's memory can hold flags, and the settings let peers write there.
+    pub offers_device_memory: bool,
+    pub zero_copy: bool,
+    reproducible: bool,
+    max_blocks: Option<usize>,
+    /// The address and value of a random word, with which peers test whether they can read this process.
+    pub beacon: (usize, u64),
+}
+
+impl Card {
+    pub fn new(config: &Config, gpu: Option<&crate::device::gpu::Gpu>, beacon: &u64) -> Self {
+        Self {
+            gpu: gpu.map(|gpu| gpu.info().clone()),
+            offers_device_memory: config.peer_access && gpu.is_some_and(|gpu| gpu.has_coherent_memory()),
+            zero_copy: config.zero_copy,
+            reproducible: config.reproducible,
+            max_blocks: config.max_blocks,
+            beacon: (std::ptr::from_ref(beacon) as usize, *beacon),
+        }
+    }
+}
+
+/// The topology, with nothing mapped yet.
+pub(super) fn topology(cards: &[Card], peers: &[Peer]) -> Topology {
+    let engine = match cards.iter().filter(|card| card.gpu.is_some()).count() {
+        0 => Engine::Host,
+        gpus if gpus == cards.len() => Engine::Gpu,
+        _ => Engine::Mixed,
+    };
+    let reproducible = cards.iter().any(|card| card.reproducible);
+    Topology::new(peers.iter().map(|peer| peer.host).collect(), engine, Mapping::None, reproducible)
+}
+
+/// The blocks that every GPU rank can keep resident, beside those of the ranks that share its GPU.
+pub(super) fn blocks(cards: &[Card], peers: &[Peer]) -> Result<usize> {
+    let mut sharers = std::collections::HashMap::new();
+    let mut blocks = MAX_LANES;
+    for (rank, (card, peer)) in cards.iter().zip(peers).enumerate() {
+        let Some(gpu) = &card.gpu else { continue };
+        let ranks = sharers.entry((peer.host, peer.pid, &gpu.identity)).and_modify(|ranks| *ranks += 1).or_insert(1);
+        if *ranks > gpu.queues.min(gpu.multiprocessors) {
+            return Err(error!(
+                InvalidUsage,
+                "rank {rank} is one too many on the GPU at {}: ranks wait for each other in kernels, and only {} can \
+                 run there at once; use more GPUs, or raise {}",
+                gpu.identity.bus_id,
+                *ranks - 1,
+                gpu.vendor.queues_variable()
+            ));
+        }
+        blocks = blocks.min(card.max_blocks.unwrap_or(DEFAULT_BLOCKS)).min((gpu.multiprocessors / *ranks) as usize);
+    }
+    Ok(blocks.max(1))
+}

@@ -1,0 +1,155 @@
+//! Links within a host. Each rank has an *inbox* with a *region* for each neighbour, which holds the ports
+//! that this neighbour writes; ranks trade their regions.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use convoke_transports::{Port, Segment, whole_pages};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::algorithms::Topology;
+use crate::bootstrap::{Member, Parcel};
+use crate::error::{Error, Result, error};
+use crate::executor::{DevicePort, Path, Paths, Sizing};
+use crate::request::Route;
+
+/// How many parcels a rank has under way at once. Descriptors in flight count against a limit.
+const WINDOW: usize = 8;
+
+/// The ranks of this rank's host.
+pub(super) struct Neighbours<'a> {
+    pub member: &'a Member,
+    /// In order, this one included.
+    pub ranks: Vec<usize>,
+    sizing: Sizing,
+    /// Whether collectives need routes of their own.
+    has_internal_routes: bool,
+}
+
+impl<'a> Neighbours<'a> {
+    pub fn new(member: &'a Member, topology: &Topology, sizing: Sizing) -> Self {
+        let host = topology.host_of(member.rank());
+        let ranks = (0..topology.ranks()).filter(|&rank| topology.host_of(rank) == host).collect();
+        Self { member, ranks, sizing, has_internal_routes: !topology.is_direct() }
+    }
+
+    /// Sends a value and a parcel's attachments to each of `peers`, who do the same, and hands `take` theirs.
+    pub fn trade<T: Serialize + DeserializeOwned>(
+        &self,
+        peers: &[usize],
+        mut offer: impl FnMut(usize) -> Result<(T, Parcel)>,
+        mut take: impl FnMut(usize, T, Parcel) -> Result<()>,
+    ) -> Result<()> {
+        let (count, seat) = (self.ranks.len(), self.ranks.partition_point(|&rank| rank < self.member.rank()));
+        let at = |shift: usize| Some(self.ranks[(seat + shift) % count]).filter(|peer| peers.contains(peer));
+        for first in (1..count).step_by(WINDOW) {
+            let shifts = first..count.min(first + WINDOW);
+            for peer in shifts.clone().filter_map(at) {
+                let (value, parcel) = offer(peer)?;
+                let bytes = postcard::to_stdvec(&value).map_err(|cause| error!(Internal, "cannot encode an offer: {cause}"))?;
+                self.member.send(peer, Parcel { bytes, ..parcel })?;
+            }
+            for peer in shifts.filter_map(|shift| at(count - shift)) {
+                let parcel = self.member.receive(peer)?;
+                take(peer, postcard::from_bytes(&parcel.bytes).map_err(|_| unreadable(peer))?, parcel)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The offset of each peer's region in an inbox, and the inbox's size. A rank that is among its own
+    /// peers gets a shorter region, for what it sends to itself.
+    pub fn lay_out(&self, peers: &[usize]) -> (Vec<usize>, usize) {
+        let mut end = 0;
+        let offsets = peers.iter().map(|&peer| {
+            let offset = end;
+            end += if peer == self.member.rank() { whole_pages(self.transfer_bytes()) } else { self.region_bytes() };
+            offset
+        });
+        (offsets.collect(), end)
+    }
+
+    pub fn region_bytes(&self) -> usize {
+        whole_pages(self.transfer_bytes() + self.sizing.lanes * self.sizing.geometry.port_bytes())
+    }
+
+    /// Regions in shared host memory, with each of `peers`.
+    pub fn share_memory(&self, peers: &[usize]) -> Result<Vec<(usize, Path)>> {
+        if peers.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (offsets, bytes) = self.lay_out(peers);
+        let is_thread = |peer: usize| self.member.peers()[peer].same_process;
+        let (inbox, file) = match peers.iter().all(|&peer| is_thread(peer)) {
+            true => Segment::private(bytes).map(|pages| (pages, None)),
+            false => Segment::shared(bytes).map(|(pages, file)| (pages, Some(file))),
+        }
+        .map_err(|cause| Error::system(format_args!("map {bytes} bytes of shared memory"), cause))?;
+        let inbox = Arc::new(inbox);
+        let mine = |peer| Port { pages: inbox.clone(), offset: offsets[peers.partition_point(|&other| other < peer)] };
+
+        let own = peers.iter().filter(|&&peer| peer == self.member.rank());
+        let mut regions: Vec<_> = own.map(|&me| (me, Path::Shared { mine: mine(me), theirs: mine(me) })).collect();
+        let offer = |peer| {
+            let parcel = match file.as_ref().filter(|_| !is_thread(peer)) {
+                None => Parcel { object: Some(inbox.clone()), ..Parcel::default() },
+                Some(file) => {
+                    let copy = file.try_clone().map_err(|cause| Error::system("pass shared memory on", cause))?;
+                    Parcel { fd: Some(copy), ..Parcel::default() }
+                }
+            };
+            Ok((mine(peer).offset, parcel))
+        };
+        self.trade(peers, offer, |peer, offset, parcel| {
+            let theirs = match (parcel.object.and_then(|object| object.downcast().ok()), parcel.fd) {
+                (Some(pages), _) => Port { pages, offset },
+                (None, Some(file)) => {
+                    let pages = Segment::open(file.as_fd(), offset, self.region_bytes())
+                        .map_err(|cause| Error::system(format_args!("map the shared memory of rank {peer}"), cause))?;
+                    Port { pages: Arc::new(pages), offset: 0 }
+                }
+                (None, None) => return Err(unreadable(peer)),
+            };
+            regions.push((peer, Path::Shared { mine: mine(peer), theirs }));
+            Ok(())
+        })?;
+        Ok(regions)
+    }
+
+    /// The collectives' paths within a pair of regions.
+    pub fn collective_paths(&self, regions: &Path) -> Paths {
+        let port_bytes = self.sizing.geometry.port_bytes();
+        (0..self.sizing.lanes).filter_map(|lane| shifted(regions, self.transfer_bytes() + lane * port_bytes)).collect()
+    }
+
+    /// The routes within a pair of regions. A send and a receive use the two halves of the same ports.
+    pub fn routes(&self, peer: usize, regions: &Path) -> Vec<(Route, Paths)> {
+        let (lanes, port_bytes) = (self.sizing.transfer_lanes, self.sizing.transfer_geometry.port_bytes());
+        let kinds = [(false, false), (false, true), (true, false), (true, true)];
+        let kinds = kinds.into_iter().filter(|&(internal, _)| !internal || self.has_internal_routes);
+        let route = |(internal, sends)| {
+            let path = |lane| shifted(regions, (usize::from(internal) * lanes + lane) * port_bytes);
+            (Route { peer, sends, internal }, (0..lanes).filter_map(path).collect())
+        };
+        kinds.map(route).collect()
+    }
+
+    fn transfer_bytes(&self) -> usize {
+        (1 + usize::from(self.has_internal_routes)) * self.sizing.transfer_lanes * self.sizing.transfer_geometry.port_bytes()
+    }
+}
+
+fn shifted(regions: &Path, by: usize) -> Option<Path> {
+    let host = |port: &Port| Port { pages: port.pages.clone(), offset: port.offset + by };
+    let device = |port: &DevicePort| DevicePort { memory: port.memory.clone(), offset: port.offset + by };
+    match regions {
+        Path::Shared { mine, theirs } => Some(Path::Shared { mine: host(mine), theirs: host(theirs) }),
+        Path::Device { mine, theirs, flush } => Some(Path::Device { mine: device(mine), theirs: device(theirs), flush: *flush }),
+        _ => None,
+    }
+}
+
+pub(super) fn unreadable(peer: usize) -> Error {
+    error!(Mismatch, "rank {peer} is at another step of start-up")
+}

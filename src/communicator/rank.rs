@@ -1,0 +1,158 @@
+//! A working rank: what a [`Communicator`](super::Communicator) is a handle to.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use convoke_proxy::Epoch;
+use convoke_transports::Backoff;
+use convoke_transports::progress::{Driven, Pace, Progress};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::setup::Outfit;
+use super::{Transport, network};
+use crate::bootstrap::{Health, Member};
+use crate::config::Config;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::executor::Setting;
+use crate::executor::gpu::Launcher;
+use crate::executor::host::{Engine, Ticket};
+use crate::request::{Request, Route};
+
+/// The longest that a caller sleeps between two looks at its peers.
+pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+
+pub(crate) struct Rank {
+    /// Its lock is held to submit and to advance, never to abort or to ask for an error.
+    pub executor: Executor,
+    pub setting: Arc<Setting>,
+    pub member: Arc<Member>,
+    pub device: Device,
+    pub config: Config,
+    pub transports: Vec<Transport>,
+    pub identity: u64,
+    pub epoch: Epoch,
+    driven: OnceLock<Driven>,
+    /// The communicators split or shrunk from this one so far.
+    pub(super) children: Mutex<super::derive::Children>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is one per rank, and a box would be a step on every call")]
+pub(crate) enum Executor {
+    Host(Arc<HostRank>),
+    Gpu(Mutex<Launcher>),
+}
+
+pub(crate) struct HostRank {
+    pub engine: Mutex<Engine>,
+}
+
+impl Rank {
+    pub(super) fn new(member: Member, device: Device, config: Config, epoch: Epoch, outfit: Outfit) -> Self {
+        let Outfit { setting, executor, transports, identity } = outfit;
+        let (member, children) = (Arc::new(member), Mutex::default());
+        Self { executor, setting, member, device, config, transports, identity, epoch, children, driven: OnceLock::new() }
+    }
+
+    pub fn health(&self) -> &Health {
+        &self.setting.health
+    }
+
+    /// The first cause, if the rank has failed or its process has moved on.
+    #[inline]
+    pub fn status(&self) -> Result<()> {
+        self.epoch.check()?;
+        self.health().check()
+    }
+
+    /// Refuses a request that cannot run.
+    #[inline]
+    pub fn admit(&self, request: &Request) -> Result<()> {
+        self.status()?;
+        request.check(self.setting.rank, self.setting.topology.ranks())
+    }
+
+    /// Makes the route's connections if this is its first use.
+    pub fn open_route(&self, route: Route) -> Result<()> {
+        let paths = || network::open_route(&self.member, route, self.setting.sizing.transfer_lanes);
+        let opened = match &self.executor {
+            Executor::Host(host) => {
+                let mut engine = host.engine.lock();
+                if engine.has_route(route) { Ok(()) } else { paths().and_then(|paths| engine.add_route(route, paths)) }
+            }
+            Executor::Gpu(launcher) => {
+                let mut launcher = launcher.lock();
+                if launcher.has_route(route) { Ok(()) } else { paths().and_then(|paths| launcher.add_route(route, paths)) }
+            }
+        };
+        opened.map_err(|error| self.health().fail(error))
+    }
+
+    /// Has the progress proxy drive this host rank's calls.
+    pub fn drive_in_background(&self) -> Result<()> {
+        let Executor::Host(host) = &self.executor else { return Ok(()) };
+        if self.driven.get().is_none() {
+            let driven = Driven::new(host.clone()).map_err(|cause| Error::system("start the progress proxy", cause))?;
+            let _ = self.driven.set(driven);
+        }
+        self.driven.get().into_iter().for_each(Driven::wake);
+        Ok(())
+    }
+
+    /// Waits for all calls so far, as a collective would: until they end, or the rank fails.
+    pub fn drain(&self) -> Result<()> {
+        self.epoch.check()?;
+        let mut backoff = Backoff::default();
+        match &self.executor {
+            Executor::Host(host) => {
+                while host.advance() != Pace::Idle {
+                    backoff.rest(LONGEST_SLEEP);
+                }
+            }
+            Executor::Gpu(launcher) => {
+                let replayer = launcher.lock().replayer();
+                replayer.map_or(Ok(()), |gpu| gpu.synchronize_device())?;
+                while self.health().check().is_ok() && !launcher.lock().is_idle()? {
+                    backoff.rest(LONGEST_SLEEP);
+                }
+            }
+        }
+        self.health().check()
+    }
+}
+
+impl HostRank {
+    pub(super) fn new(engine: Engine) -> Arc<Self> {
+        Arc::new(Self { engine: Mutex::new(engine) })
+    }
+
+    /// Drives the engine until the call ends. Other threads get a turn whenever this one stops spinning.
+    #[inline]
+    pub fn finish(mut engine: MutexGuard<'_, Engine>, ticket: Ticket) -> Result<()> {
+        let mut backoff = Backoff::default();
+        loop {
+            let pace = engine.advance();
+            if let Some(outcome) = engine.outcome(ticket) {
+                return outcome;
+            }
+            if pace == Pace::Moved {
+                backoff = Backoff::default();
+            } else if !backoff.spin() {
+                engine.mind_waits();
+                MutexGuard::unlocked(&mut engine, || backoff.rest(LONGEST_SLEEP));
+            }
+        }
+    }
+}
+
+impl Progress for HostRank {
+    fn advance(&self) -> Pace {
+        // Whoever has the lock is advancing it.
+        let Some(mut engine) = self.engine.try_lock() else { return Pace::Waiting };
+        let pace = engine.advance();
+        if pace == Pace::Waiting {
+            engine.mind_waits();
+        }
+        pace
+    }
+}

@@ -1,0 +1,157 @@
+//! From membership to a working rank: open the device, trade cards, link up, agree on what can be mapped.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use convoke_transports::read_process;
+use serde::{Deserialize, Serialize};
+
+use super::card::{self, Card};
+use super::neighbours::Neighbours;
+use super::peer_access::{self, PeerAccess};
+use super::rank::{Executor, HostRank};
+use super::{Transport, network};
+use crate::algorithms::{self, Engine, Mapping, Topology};
+use crate::bootstrap::{Health, Member};
+use crate::config::{Config, ignored_variables};
+use crate::device::Device;
+use crate::device::gpu::{Gpu, Reach, Vendor};
+use crate::error::{Result, error};
+use crate::executor::gpu::{Launcher, MAX_LINKS};
+use crate::executor::{Setting, Sizing, host};
+
+/// What start-up yields.
+pub(super) struct Outfit {
+    pub setting: Arc<Setting>,
+    pub executor: Executor,
+    /// Those that any rank uses, in order.
+    pub transports: Vec<Transport>,
+    /// The same on all ranks, and on no other communicator.
+    pub identity: u64,
+}
+
+/// What a rank has found out by linking up.
+#[derive(Serialize, Deserialize)]
+struct Findings {
+    mapping: Mapping,
+    transports: Vec<Transport>,
+    /// The first pair of GPUs that could not be linked directly, and why.
+    detour: Option<String>,
+}
+
+pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Arc<Health>) -> Result<Outfit> {
+    let rank = member.rank();
+    let gpu = (device != Device::Host).then(|| Gpu::open(device)).transpose()?;
+    let beacon = RandomState::new().hash_one(rank);
+    let cards = member.all_gather(&Card::new(config, gpu.as_deref(), &beacon))?;
+    let topology = card::topology(&cards, member.peers());
+    let sizing = Sizing::new(&topology, card::blocks(&cards, member.peers())?);
+    let peers = algorithms::peers(&topology, rank);
+    if gpu.is_some() && peers.len() > MAX_LINKS {
+        return Err(error!(InvalidUsage, "rank {rank} would have {} links; a GPU rank can have {MAX_LINKS}", peers.len()));
+    }
+
+    let neighbours = Neighbours::new(member, &topology, sizing);
+    let access = gpu.as_ref().map(|gpu| peer_access::connect(gpu, &neighbours, &cards)).transpose()?.unwrap_or_default();
+    let is_direct = |peer: &usize| access.regions.iter().any(|(linked, ..)| linked == peer);
+    let shared = neighbours.share_memory(&neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect::<Vec<_>>())?;
+    let remote: Vec<_> = peers.iter().copied().filter(|peer| !neighbours.ranks.contains(peer)).collect();
+    let mut paths = network::connect(member, &remote, sizing.lanes)?;
+
+    let used = [
+        (Transport::PeerMemory, access.regions.len() > 1),
+        (Transport::SharedMemory, shared.iter().any(|(peer, _)| *peer != rank)),
+        (Transport::Tcp, !remote.is_empty()),
+    ];
+    let findings = member.all_gather(&Findings {
+        mapping: mapping(member, &topology, &cards, &access),
+        transports: used.into_iter().filter_map(|(transport, used)| used.then_some(transport)).collect(),
+        detour: access.refusals.first_key_value().map(|(peer, why)| format!("rank {rank} and rank {peer}: {why}")),
+    })?;
+    let mapping = findings.iter().map(|found| found.mapping).min().unwrap_or(Mapping::None);
+    let mut transports: Vec<_> = findings.iter().flat_map(|found| found.transports.clone()).collect();
+    transports.sort_unstable();
+    transports.dedup();
+
+    let mut routes = Vec::new();
+    for (peer, regions) in access.regions.into_iter().map(|(peer, _, regions)| (peer, regions)).chain(shared) {
+        routes.extend(neighbours.routes(peer, &regions));
+        if peer != rank {
+            paths.push((peer, neighbours.collective_paths(&regions)));
+        }
+    }
+    paths.sort_unstable_by_key(|(peer, _)| *peer);
+    let setting = Arc::new(Setting { rank, topology: topology.with_mapping(mapping), sizing, health });
+    let executor = match gpu {
+        Some(gpu) => Executor::Gpu(Launcher::new(setting.clone(), gpu, paths, routes)?.into()),
+        None => {
+            let pids = (mapping == Mapping::Copy).then(|| member.peers().iter().map(|peer| peer.pid).collect());
+            let mut engine = host::Engine::new(setting.clone(), paths, pids)?;
+            routes.into_iter().try_for_each(|(route, paths)| engine.add_route(route, paths))?;
+            Executor::Host(HostRank::new(engine))
+        }
+    };
+    // No rank starts a kernel that spins while another of its GPU still allocates, and all fail or none.
+    member.all_gather(&())?;
+
+    tracing::info!("rank {rank} of {} is on {device} of {}", cards.len(), member.peers()[rank].hostname);
+    if rank == 0 {
+        announce(&setting, mapping, &transports, &findings);
+    }
+    Ok(Outfit { setting, executor, transports, identity: cards[0].beacon.1 })
+}
+
+/// What this rank can do to every peer's buffers.
+fn mapping(member: &Member, topology: &Topology, cards: &[Card], access: &PeerAccess) -> Mapping {
+    let all_threads = member.peers().iter().all(|peer| peer.same_process);
+    if topology.hosts() > 1 || cards.iter().any(|card| !card.zero_copy) {
+        return Mapping::None;
+    }
+    match topology.engine() {
+        Engine::Host if all_threads => Mapping::Full,
+        Engine::Host if cards.iter().zip(member.peers()).all(|(card, peer)| can_read(peer.pid, card.beacon)) => Mapping::Copy,
+        Engine::Gpu if all_threads && access.regions.len() == cards.len() => {
+            // AMD promises nothing of a user's buffer, which is coarse-grained, while another GPU's kernel runs.
+            let is_coherent = cards[member.rank()].gpu.as_ref().is_some_and(|gpu| gpu.vendor == Vendor::Cuda);
+            let on_link = |reach: &Reach| match reach {
+                Reach::Same => Mapping::Full,
+                Reach::Fast if is_coherent => Mapping::Full,
+                Reach::Pcie if is_coherent => Mapping::Write,
+                _ => Mapping::None,
+            };
+            access.regions.iter().map(|(_, reach, _)| on_link(reach)).min().unwrap_or(Mapping::None)
+        }
+        _ => Mapping::None,
+    }
+}
+
+/// The value also shows that `pid` is the peer's in this process's namespace.
+fn can_read(pid: u32, (address, value): (usize, u64)) -> bool {
+    let mut found = [0; 8];
+    // SAFETY: `found` has that many bytes.
+    unsafe { read_process(pid, address, found.as_mut_ptr(), found.len()) }.is_ok() && u64::from_ne_bytes(found) == value
+}
+
+fn announce(Setting { topology, sizing, .. }: &Setting, mapping: Mapping, transports: &[Transport], findings: &[Findings]) {
+    if let Some(detour) = findings.iter().find_map(|found| found.detour.as_ref()) {
+        tracing::warn!("some GPUs talk through host memory, which is slower. The first such pair is {detour}");
+    }
+    let transports: Vec<_> = transports.iter().map(Transport::to_string).collect();
+    let buffers = match mapping {
+        Mapping::None => "all data goes through slots",
+        Mapping::Copy => "large copies read the peers' buffers",
+        Mapping::Write => "large copies write the peers' buffers",
+        Mapping::Full => "large calls work on the peers' buffers",
+    };
+    tracing::info!(
+        "{} ranks on {} hosts, over [{}], with up to {} lanes; {buffers}",
+        topology.ranks(),
+        topology.hosts(),
+        transports.join(", "),
+        sizing.lanes
+    );
+    let ignored = ignored_variables();
+    if !ignored.is_empty() {
+        tracing::info!("ignoring {}", ignored.join(", "));
+    }
+}

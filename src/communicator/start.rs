@@ -1,0 +1,136 @@
+//! Start-up on a proxy of its own. So one caller can start several ranks, need not block, and gets an
+//! error at the deadline even from a driver call that never returns.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use convoke_proxy::{Epoch, Proxy};
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::rank::Rank;
+use super::{Communicator, setup};
+use crate::bootstrap::{Health, Member, UniqueId};
+use crate::config::Config;
+use crate::device::Device;
+use crate::error::{Error, Result, error};
+
+/// How often a waiting caller looks at the deadline, and at whether its process is ending.
+const LOOK: Duration = Duration::from_millis(20);
+
+/// A rank on its way to being a [`Communicator`]. Dropping it calls the start off.
+pub(crate) struct Starting {
+    errand: Errand<Option<Communicator>>,
+    health: Option<Arc<Health>>,
+}
+
+/// Work on a setup proxy.
+struct Errand<T> {
+    proxy: Proxy,
+    outcome: Receiver<Result<T>>,
+    epoch: Epoch,
+    deadline: Instant,
+    who: String,
+}
+
+impl Starting {
+    /// Starts to join the communicator of `id`.
+    pub fn join(id: UniqueId, rank: usize, ranks: usize, device: Device, mut config: Config) -> Result<Self> {
+        // As in NCCL, GPUs that may reach each other do so whether or not shared memory is allowed.
+        config.shared_memory |= device != Device::Host && config.peer_access;
+        let start = || {
+            let (health, config) = (Health::new(rank, ranks)?, config.clone());
+            Self::new(format!("rank {rank}"), Some(health.clone()), config.start_up(), move || {
+                let member = Member::join(&id, rank, ranks, &config, Vec::new(), health.clone())?;
+                equip(member, device, config, health).map(Some)
+            })
+        };
+        start().inspect_err(|error| Member::withdraw(&id, rank, ranks, &config, error))
+    }
+
+    pub(super) fn new(
+        who: String,
+        health: Option<Arc<Health>>,
+        patience: Duration,
+        work: impl FnOnce() -> Result<Option<Communicator>> + Send + 'static,
+    ) -> Result<Self> {
+        Ok(Self { errand: Errand::new(who, patience, work)?, health })
+    }
+
+    /// The outcome, if it comes within `patience`; it is given once. A rank that a split leaves out gets
+    /// no communicator.
+    pub fn poll(&mut self, patience: Duration) -> Option<Result<Option<Communicator>>> {
+        let outcome = self.errand.poll(patience)?;
+        Some(outcome.map_err(|error| match self.health.take() {
+            Some(health) => health.fail(error),
+            None => error,
+        }))
+        .inspect(|_| self.health = None)
+    }
+
+    /// Waits for all of `ranks`, side by side.
+    pub fn wait_for_all(mut ranks: Vec<Self>) -> Vec<Result<Option<Communicator>>> {
+        let mut outcomes: Vec<_> = ranks.iter().map(|_| None).collect();
+        while let Some(first) = outcomes.iter().position(Option::is_none) {
+            for (index, (rank, outcome)) in ranks.iter_mut().zip(&mut outcomes).enumerate() {
+                if outcome.is_none() {
+                    *outcome = rank.poll(if index == first { LOOK } else { Duration::ZERO });
+                }
+            }
+        }
+        outcomes.into_iter().flatten().collect()
+    }
+
+    pub fn wait(self) -> Result<Option<Communicator>> {
+        Self::wait_for_all(vec![self]).remove(0)
+    }
+}
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        if let Some(health) = self.health.take().filter(|_| !self.errand.epoch.is_inherited()) {
+            health.abort(error!(Aborted, "{} was aborted during start-up", self.errand.who));
+        }
+    }
+}
+
+/// [`Device::detect`], with a deadline on the runtime's initialisation.
+pub(crate) fn detect_device(config: &Config) -> Result<Device> {
+    let errand = Errand::new("this process".into(), config.start_up(), Device::gpus)?;
+    std::iter::repeat_with(|| errand.poll(LOOK)).flatten().next().transpose()?;
+    Device::detect()
+}
+
+pub(super) fn equip(member: Member, device: Device, config: Config, health: Arc<Health>) -> Result<Communicator> {
+    let epoch = Epoch::now();
+    // The cause goes out before the departure that dropping `member` announces.
+    let outfit = setup::equip(&member, device, &config, health.clone()).map_err(|error| health.fail(error))?;
+    Ok(Communicator::new(Rank::new(member, device, config, epoch, outfit)))
+}
+
+impl<T: Send + 'static> Errand<T> {
+    fn new(who: String, patience: Duration, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
+        let epoch = Epoch::now();
+        epoch.check()?;
+        let (report, outcome) = crossbeam_channel::bounded(1);
+        // Exit fails every rank, which ends this proxy's waits: it needs no waking.
+        let proxy = convoke_proxy::spawn("convoke-setup", || (), move |_| drop(report.send(work())))
+            .map_err(|cause| Error::system("start a thread", cause))?;
+        Ok(Self { proxy, outcome, epoch, deadline: Instant::now() + patience, who })
+    }
+
+    /// Waits for peers have deadlines of their own. This one is for the driver.
+    fn poll(&self, patience: Duration) -> Option<Result<T>> {
+        if let Err(refused) = self.epoch.check() {
+            return Some(Err(refused.into()));
+        }
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        match self.outcome.recv_timeout(if left.is_zero() { patience } else { patience.min(left) }) {
+            Ok(outcome) => Some(outcome),
+            Err(RecvTimeoutError::Disconnected) => Some(Err(error!(Internal, "the start-up of {} panicked", self.who))),
+            Err(RecvTimeoutError::Timeout) => {
+                let call = self.proxy.call_in_flight().filter(|_| Instant::now() >= self.deadline)?;
+                Some(Err(error!(Timeout, "{} is stuck in {call} at the deadline of start-up (CONVOKE_TIMEOUT)", self.who)))
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! A GPU rank's links as its kernels see them, and all the memory that they point into.
+
+use std::sync::Arc;
+
+use convoke_transports::progress::{Driven, Progress};
+use convoke_transports::tcp::{Inbound, Outbound};
+use convoke_transports::{Fifo, Geometry, Network, Port, Segment};
+
+use super::layout::Link;
+use crate::bootstrap::Health;
+use crate::device::gpu::{Gpu, Memory};
+use crate::error::{Error, Result};
+use crate::executor::{DevicePort, Path};
+
+pub(super) struct Links {
+    gpu: Arc<Gpu>,
+    health: Arc<Health>,
+    /// Peers' memory is among these, so it lives until its last user lets go.
+    held: Vec<Arc<Memory>>,
+    pinned: Vec<(Arc<Segment>, Memory)>,
+    network: Option<(Arc<Network>, Driven)>,
+}
+
+impl Links {
+    pub fn new(gpu: Arc<Gpu>, health: Arc<Health>) -> Self {
+        Self { gpu, health, held: Vec::new(), pinned: Vec::new(), network: None }
+    }
+
+    /// Makes `path` something that a kernel can use.
+    pub fn open(&mut self, peer: usize, path: Path, geometry: Geometry) -> Result<Link> {
+        let (mine, theirs, flush) = match path {
+            Path::Device { mine, theirs, flush } => (self.hold(mine), self.hold(theirs), flush),
+            Path::Shared { mine, theirs } => (self.pin_port(&mine)?, self.pin_port(&theirs)?, None),
+            Path::Socket { sender, receiver } => {
+                let pages = Segment::private(2 * geometry.port_bytes()).map_err(|cause| Error::system("map a network's slots", cause))?;
+                let mine = Port { pages: Arc::new(pages), offset: 0 };
+                let theirs = Port { offset: geometry.port_bytes(), ..mine.clone() };
+                let (far_side, network) = (|| Fifo::new(theirs.clone(), mine.clone(), geometry), self.network()?);
+                if let Some(sender) = sender {
+                    network.add(peer, Box::new(Outbound { fifo: far_side(), sender }));
+                }
+                if let Some(receiver) = receiver {
+                    network.add(peer, Box::new(Inbound { fifo: far_side(), receiver }));
+                }
+                (self.pin_port(&mine)?, self.pin_port(&theirs)?, None)
+            }
+        };
+        let [peer, depth, slot_bytes, line_bytes] = [peer, geometry.depth, geometry.slot_bytes, geometry.line_bytes].map(|n| n as u32);
+        Ok(Link { mine, theirs, counters: [0; 3], flush: flush.unwrap_or(0), peer, depth, slot_bytes, line_bytes })
+    }
+
+    /// The address of `pages` for kernels.
+    pub fn pin(&mut self, pages: &Arc<Segment>) -> Result<u64> {
+        if let Some((_, memory)) = self.pinned.iter().find(|(known, _)| Arc::ptr_eq(known, pages)) {
+            return Ok(memory.address());
+        }
+        let memory = self.gpu.pin(pages.clone())?;
+        let address = memory.address();
+        self.pinned.push((pages.clone(), memory));
+        Ok(address)
+    }
+
+    /// Tells the progress proxy that a kernel is about to post.
+    #[inline]
+    pub fn expect_traffic(&self) {
+        if let Some((_, driven)) = &self.network {
+            driven.wake();
+        }
+    }
+
+    /// Whether all that kernels have posted has left this process.
+    pub fn is_flushed(&self) -> bool {
+        self.network.as_ref().is_none_or(|(network, _)| network.is_flushed())
+    }
+
+    fn pin_port(&mut self, port: &Port) -> Result<u64> {
+        Ok(self.pin(&port.pages)? + port.offset as u64)
+    }
+
+    fn hold(&mut self, DevicePort { memory, offset }: DevicePort) -> u64 {
+        let address = memory.address() + offset as u64;
+        if !self.held.iter().any(|known| Arc::ptr_eq(known, &memory)) {
+            self.held.push(memory);
+        }
+        address
+    }
+
+    fn network(&mut self) -> Result<Arc<Network>> {
+        if let Some((network, _)) = &self.network {
+            return Ok(network.clone());
+        }
+        let health = self.health.clone();
+        let network = Network::new(move |peer, cause| {
+            tracing::debug!("the connection with rank {peer} failed: {cause}");
+            health.severed(peer);
+        });
+        let driven = Driven::new(network.clone()).map_err(|cause| Error::system("start the progress proxy", cause))?;
+        self.network = Some((network.clone(), driven));
+        Ok(network)
+    }
+}

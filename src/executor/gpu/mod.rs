@@ -1,0 +1,130 @@
+//! The executor of GPU ranks: it turns calls into kernel launches, and never waits for a peer.
+//!
+//! All that changes from call to call on the device (counters, flags, the sequence) stays there, so a launch
+//! can be captured in a graph and replayed.
+
+mod collective;
+mod layout;
+mod links;
+mod order;
+mod program;
+mod transfer;
+
+use std::sync::Arc;
+
+pub(crate) use self::collective::launch_collectives;
+use self::collective::Program;
+pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
+use self::layout::{Link, Packer, STATE_BYTES};
+use self::links::Links;
+use self::order::Order;
+pub(crate) use self::transfer::launch_transfers;
+use super::plan::Plans;
+use super::{Paths, Setting};
+use crate::device::gpu::{Activity, Coherence, Gpu, Memory, RawStream};
+use crate::error::Result;
+use crate::request::Route;
+
+/// One GPU rank's device memory and plans.
+pub(crate) struct Launcher {
+    /// First, so that it retires before any memory goes to the driver proxy.
+    activity: Arc<Activity>,
+    setting: Arc<Setting>,
+    gpu: Arc<Gpu>,
+    /// The `State`; the collectives' links by lane, then peer; the transfers' links by route, then lane.
+    state: Arc<Memory>,
+    status: u64,
+    scratch: Memory,
+    /// The ranks behind the collectives' links, in order.
+    peers: Vec<usize>,
+    has_route: Vec<bool>,
+    links: Links,
+    plans: Plans<Program>,
+    order: Order,
+    packer: Box<Packer>,
+}
+
+impl Launcher {
+    /// `peers` are in order of rank.
+    pub fn new(setting: Arc<Setting>, gpu: Arc<Gpu>, peers: Vec<(usize, Paths)>, routes: Vec<(Route, Paths)>) -> Result<Self> {
+        let (sizing, route_count) = (setting.sizing, setting.topology.ranks() * Route::KINDS);
+        let mut links = Links::new(gpu.clone(), setting.health.clone());
+        let (link_count, first_route) = (peers.len(), sizing.lanes * peers.len());
+        let mut table = vec![Link::default(); first_route + route_count * sizing.transfer_lanes];
+        let ranks = peers.iter().map(|(peer, _)| *peer).collect();
+        for (index, (peer, paths)) in peers.into_iter().enumerate() {
+            for (lane, path) in paths.into_iter().enumerate() {
+                table[lane * link_count + index] = links.open(peer, path, sizing.geometry)?;
+            }
+        }
+        let mut has_route = vec![false; route_count];
+        for (route, paths) in routes {
+            has_route[route.index()] = true;
+            for (link, path) in table[first_route + route.index() * sizing.transfer_lanes..].iter_mut().zip(paths) {
+                *link = links.open(route.peer, path, sizing.transfer_geometry)?;
+            }
+        }
+        let state = Arc::new(gpu.allocate(STATE_BYTES + size_of_val(&*table), Coherence::Device)?);
+        state.write(STATE_BYTES, bytemuck::cast_slice(&table))?;
+        Ok(Self {
+            activity: Activity::new(state.clone()),
+            status: links.pin(setting.health.status().pages())?,
+            scratch: gpu.allocate(sizing.lanes * sizing.scratch_bytes, Coherence::Device)?,
+            order: Order::new(&gpu)?,
+            peers: ranks,
+            plans: Plans::new(),
+            packer: Packer::new(),
+            setting,
+            gpu,
+            state,
+            has_route,
+            links,
+        })
+    }
+
+    pub fn has_route(&self, route: Route) -> bool {
+        self.has_route[route.index()]
+    }
+
+    pub fn add_route(&mut self, route: Route, paths: Paths) -> Result<()> {
+        let geometry = self.setting.sizing.transfer_geometry;
+        let links = paths.into_iter().map(|path| self.links.open(route.peer, path, geometry)).collect::<Result<Vec<_>>>()?;
+        self.state.write(self.route_offset(route), bytemuck::cast_slice(&links))?;
+        self.has_route[route.index()] = true;
+        Ok(())
+    }
+
+    /// Whether every launch so far has ended, and all that it sent has left the process. Graphs aside.
+    pub fn is_idle(&self) -> Result<bool> {
+        let mut finished = [0; 8];
+        if self.activity.launched() > 0 {
+            self.state.read(0, &mut finished)?;
+        }
+        Ok(u64::from_ne_bytes(finished) >= self.activity.launched() && self.links.is_flushed())
+    }
+
+    /// The GPU, if graphs may be replaying this rank's kernels there, which only it can tell.
+    pub fn replayer(&self) -> Option<Arc<Gpu>> {
+        self.order.has_captured().then(|| self.gpu.clone())
+    }
+
+    /// Readies the rank for a launch on `stream`.
+    #[inline]
+    fn approach(&mut self, stream: RawStream, capture: Option<u64>) -> Result<()> {
+        self.links.expect_traffic();
+        self.order.follow(&self.gpu, &self.activity, self.state.address(), stream, capture)
+    }
+
+    fn route_offset(&self, route: Route) -> usize {
+        let sizing = &self.setting.sizing;
+        STATE_BYTES + (sizing.lanes * self.peers.len() + route.index() * sizing.transfer_lanes) * size_of::<Link>()
+    }
+}
+
+/// Runs `launch` with each rank's `blocks` announced to the driver proxy, unless it is being captured.
+#[inline]
+fn announced<'a>(mut ranks: impl Iterator<Item = (&'a Activity, u32)>, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+    let Some((activity, blocks)) = ranks.next() else { return launch() };
+    let launching = activity.launching(blocks);
+    announced(ranks, launch).inspect_err(|_| launching.cancel())
+}

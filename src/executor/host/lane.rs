@@ -1,0 +1,190 @@
+//! One lane of a host rank: its collectives in order, each round by round and slice by slice.
+
+use std::collections::VecDeque;
+
+use convoke_transports::Segment;
+
+use super::link::Link;
+use super::mapped::Mapping;
+use super::slice::{Links, Operands, Slice};
+use super::{Ticket, Turn};
+use crate::call::Descriptor;
+use crate::error::{Error, Result};
+use crate::executor::Setting;
+use crate::executor::plan::{Plan, Plans};
+use crate::request::Request;
+use crate::schedule::{Round, Schedule, Wire};
+
+/// From this size an output will have left the caches before anyone reads it, so it is written past them.
+const STREAMING_FROM: usize = 4 << 20;
+
+pub(super) struct Lane {
+    index: usize,
+    links: Box<Links>,
+    has_sockets: bool,
+    scratch: Segment,
+    operands: Operands,
+    mapping: Mapping,
+    runs: VecDeque<Run>,
+    /// The collectives that have ended on this lane.
+    sequence: u32,
+    streaming_from: usize,
+}
+
+/// A collective, and how far one lane has come in it.
+pub(super) struct Run {
+    ticket: Ticket,
+    request: Request,
+    plan: Plan,
+    /// Bytes of the lane's share that have been through all rounds.
+    done: usize,
+    round: usize,
+    /// Whether the round's messages have their places on the sockets.
+    laid_out: bool,
+}
+
+impl Run {
+    #[inline]
+    pub fn new(ticket: Ticket, request: Request, plan: Plan) -> Self {
+        Self { ticket, request, plan, done: 0, round: 0, laid_out: false }
+    }
+
+    /// Even an empty share goes through the rounds once, to compare descriptors.
+    fn is_over(&self) -> bool {
+        self.done > 0 && self.done >= self.plan.cut.share_bytes
+    }
+}
+
+impl Lane {
+    pub fn new(index: usize, setting: &Setting, pids: Option<Vec<u32>>) -> Result<Self> {
+        let ranks = setting.topology.ranks();
+        Ok(Self {
+            index,
+            links: (0..ranks).map(|_| None).collect(),
+            has_sockets: false,
+            scratch: Segment::private(setting.sizing.scratch_bytes).map_err(|cause| Error::system("map scratch memory", cause))?,
+            operands: Operands::new(ranks),
+            mapping: Mapping::new(ranks, pids),
+            runs: VecDeque::with_capacity(1),
+            sequence: 0,
+            streaming_from: crate::executor::sizing::tune("T_STREAM", STREAMING_FROM),
+        })
+    }
+
+    pub fn attach(&mut self, peer: usize, link: Link) {
+        self.has_sockets |= matches!(link, Link::Socket(_));
+        self.links[peer] = Some(link);
+    }
+
+    #[inline]
+    pub fn submit(&mut self, run: Run) {
+        self.runs.push_back(run);
+    }
+
+    #[inline]
+    pub fn advance(&mut self, setting: &Setting, plans: &Plans<Schedule>, turn: &mut Turn) -> Result<()> {
+        while let Some(run) = self.runs.front_mut() {
+            let call = run.request.call.descriptor(self.sequence);
+            if self.index == 0 {
+                setting.health.note_call(call);
+            }
+            let rounds = &plans.get(&run.plan).rounds;
+            while !run.is_over() {
+                let (offset, bytes) = run.plan.cut.slice(self.index, run.done);
+                let slice = Slice {
+                    request: &run.request,
+                    plan: &run.plan,
+                    ranks: self.links.len(),
+                    offset,
+                    bytes,
+                    scratch: self.scratch.as_ptr(),
+                    peers: &[],
+                    streams: run.plan.cut.total_bytes >= self.streaming_from && setting.topology.hosts() == 1,
+                };
+                if run.plan.wire == Wire::Mapped {
+                    // SAFETY: the buffers of a submitted request are valid until it ends.
+                    if !unsafe { self.mapping.advance(&slice, &rounds[0], call, &mut self.links, &mut self.operands, turn) }? {
+                        return Ok(());
+                    }
+                    run.done = usize::MAX;
+                    break;
+                }
+                while let Some(round) = rounds.get(run.round) {
+                    if self.has_sockets && !std::mem::replace(&mut run.laid_out, true) {
+                        slice.lay_out(round, &mut self.links);
+                    }
+                    // SAFETY: as above, and the round has been laid out.
+                    if !unsafe { try_round(&slice, round, call, &mut self.links, &mut self.operands, turn) }? {
+                        if self.has_sockets {
+                            flush(&mut self.links, call, turn);
+                        }
+                        return Ok(());
+                    }
+                    (run.round, run.laid_out) = (run.round + 1, false);
+                }
+                (run.round, run.done) = (0, run.done + run.plan.cut.slice_bytes);
+            }
+            if self.has_sockets && !flush(&mut self.links, call, turn) {
+                return Ok(());
+            }
+            turn.finish_part(run.ticket);
+            turn.moved = true;
+            self.sequence = self.sequence.wrapping_add(1);
+            self.runs.pop_front();
+        }
+        Ok(())
+    }
+
+    pub fn withdraw(&self) {
+        self.mapping.withdraw(&self.links);
+    }
+}
+
+/// Runs the round if all its links are ready.
+///
+/// # Safety
+/// The slice's buffers are valid, and its messages on sockets have been laid out.
+#[inline]
+unsafe fn try_round(
+    slice: &Slice<'_>,
+    round: &Round,
+    call: Descriptor,
+    links: &mut Links,
+    operands: &mut Operands,
+    turn: &mut Turn,
+) -> Result<bool> {
+    let mut ready = true;
+    for &peer in &round.sends {
+        ready &= link(links, peer).has_room(peer, call, slice.is_inline(), turn);
+    }
+    for &peer in &round.receives {
+        // SAFETY: passed on from the caller.
+        ready &= unsafe { link(links, peer).has_arrived(peer, call, turn) }?;
+    }
+    if !ready {
+        return Ok(false);
+    }
+    for step in &round.steps {
+        // SAFETY: the FIFOs were just found ready.
+        unsafe { slice.run(step, links, operands) };
+    }
+    for &peer in &round.sends {
+        let bytes = (!slice.is_inline()).then(|| round.positions(peer) * slice.stride());
+        // SAFETY: passed on from the caller.
+        unsafe { link(links, peer).post(peer, call, bytes, turn) };
+    }
+    round.receives.iter().for_each(|&peer| link(links, peer).consume());
+    turn.moved = true;
+    Ok(true)
+}
+
+/// Pushes on what sockets still hold of earlier rounds. Returns whether all of it has left.
+fn flush(links: &mut Links, call: Descriptor, turn: &mut Turn) -> bool {
+    let links = links.iter_mut().enumerate().filter_map(|(peer, link)| Some((peer, link.as_mut()?)));
+    links.fold(true, |all, (peer, link)| link.is_flushed(peer, call, turn) && all)
+}
+
+#[inline]
+pub(super) fn link(links: &mut Links, peer: usize) -> &mut Link {
+    links[peer].as_mut().expect("the verifier shows that schedules use only a rank's peers")
+}

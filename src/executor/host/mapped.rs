@@ -1,0 +1,171 @@
+//! The mapped wire on the host: exchange addresses, work on the peers' buffers, say so, and wait for theirs.
+//!
+//! A rank that fails withdraws its buffers. Threads claim them for one slice at a time, and the owner stays
+//! until no claim is left. Processes only read, through the operating system, which cannot fault; they
+//! confirm afterwards that the owner had not withdrawn.
+
+use std::io;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+
+use convoke_transports::{Fifo, read_process};
+
+use super::Turn;
+use super::lane::link;
+use super::link::Link;
+use super::slice::{Links, Operands, Slice};
+use crate::call::Descriptor;
+use crate::error::{Error, Result};
+use crate::schedule::{Place, Round};
+
+pub(super) struct Mapping {
+    stage: Stage,
+    /// Each peer's input and output in the current call.
+    addresses: Vec<[u64; 2]>,
+    /// Each rank's process, unless all are threads of this one.
+    pids: Option<Vec<u32>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Offer,
+    Meet,
+    Work { done: usize },
+    Part,
+}
+
+impl Mapping {
+    pub fn new(ranks: usize, pids: Option<Vec<u32>>) -> Self {
+        Self { stage: Stage::Offer, addresses: vec![[0; 2]; ranks], pids }
+    }
+
+    /// Takes the call as far as it goes. Returns whether it is over.
+    ///
+    /// # Safety
+    /// The slice's buffers are valid until then, or until [`withdraw`](Self::withdraw) has returned.
+    pub unsafe fn advance(
+        &mut self,
+        slice: &Slice<'_>,
+        round: &Round,
+        call: Descriptor,
+        links: &mut Links,
+        operands: &mut Operands,
+        turn: &mut Turn,
+    ) -> Result<bool> {
+        let peers = &round.receives;
+        loop {
+            self.stage = match self.stage {
+                Stage::Offer => {
+                    if !peers.iter().fold(true, |all, &peer| turn.watch.needs(peer, call, fifo(links, peer).has_cells(2)) && all) {
+                        return Ok(false);
+                    }
+                    let mine = [slice.request.input as u64, slice.request.output as u64];
+                    peers.iter().for_each(|&peer| fifo(links, peer).post(call, Some(mine)));
+                    Stage::Meet
+                }
+                Stage::Meet | Stage::Part => {
+                    let mut all = true;
+                    for &peer in peers {
+                        // SAFETY: the link is no socket.
+                        all &= unsafe { link(links, peer).has_arrived(peer, call, turn) }?;
+                    }
+                    if !all {
+                        return Ok(false);
+                    }
+                    for &peer in peers {
+                        self.addresses[peer] = fifo(links, peer).extra().unwrap_or_default();
+                        fifo(links, peer).consume();
+                    }
+                    if self.stage == Stage::Meet { Stage::Work { done: 0 } } else { Stage::Offer }
+                }
+                Stage::Work { done } if done < slice.plan.cut.share_bytes => {
+                    let (offset, bytes) = slice.plan.cut.slice(0, done);
+                    let slice = Slice { offset, bytes, peers: &self.addresses, ..*slice };
+                    // SAFETY: passed on from the caller.
+                    if let Some(peer) = unsafe { self.work(&slice, round, links, operands) }? {
+                        return Ok(turn.watch.needs(peer, call, false));
+                    }
+                    Stage::Work { done: done + slice.plan.cut.slice_bytes }
+                }
+                Stage::Work { .. } => {
+                    peers.iter().for_each(|&peer| fifo(links, peer).post(call, Some([0; 2])));
+                    Stage::Part
+                }
+            };
+            turn.moved = true;
+            if self.stage == Stage::Offer {
+                return Ok(true);
+            }
+        }
+    }
+
+    /// Takes this rank's buffers out of its peers' reach, if it has offered them.
+    pub fn withdraw(&self, links: &Links) {
+        if self.stage == Stage::Offer {
+            return;
+        }
+        fifos(links).for_each(|(_, fifo)| fifo.withdraw());
+        fence(SeqCst);
+        // A thread with a claim is in the middle of one slice, and waits for nothing.
+        while fifos(links).any(|(_, fifo)| fifo.is_claimed()) {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Runs one slice. Returns a peer whose buffers are gone; its failure will reach this rank as news.
+    ///
+    /// # Safety
+    /// The slice's own buffers are valid.
+    unsafe fn work(&self, slice: &Slice<'_>, round: &Round, links: &Links, operands: &mut Operands) -> Result<Option<usize>> {
+        let withdrawn = || {
+            // Pairs with the fence in `withdraw`, and keeps earlier reads of a process ahead of the look.
+            fence(SeqCst);
+            fifos(links).find(|(_, fifo)| fifo.is_withdrawn()).map(|(peer, _)| peer)
+        };
+        let Some(pids) = &self.pids else {
+            fifos(links).for_each(|(_, fifo)| fifo.claim(true));
+            let gone = withdrawn();
+            if gone.is_none() {
+                // SAFETY: the peers' buffers are claimed.
+                round.steps.iter().for_each(|step| unsafe { slice.run(step, links, operands) });
+            }
+            fifos(links).for_each(|(_, fifo)| fifo.claim(false));
+            return Ok(gone);
+        };
+        for step in &round.steps {
+            let (source @ Place::PeerInput { peer, .. }, Some(to)) = (step.sources[0], slice.direct(step.targets[0])) else {
+                // SAFETY: the step stays within this rank's buffers.
+                unsafe { slice.run(step, links, operands) };
+                continue;
+            };
+            let from = slice.direct(source).map_or(0, |from| from as usize);
+            // SAFETY: `to` is this rank's output.
+            if let Err(cause) = unsafe { read_process(pids[peer], from, to, slice.len(step)) } {
+                return explain(peer, cause, withdrawn());
+            }
+        }
+        Ok(withdrawn())
+    }
+}
+
+fn explain(peer: usize, cause: io::Error, withdrawn: Option<usize>) -> Result<Option<usize>> {
+    match withdrawn {
+        Some(peer) => Ok(Some(peer)),
+        None if cause.raw_os_error() == Some(libc::ESRCH) => Ok(Some(peer)),
+        None => Err(Error::system(format_args!("copy from the buffer of rank {peer}"), cause)),
+    }
+}
+
+fn fifo(links: &mut Links, peer: usize) -> &mut Fifo {
+    match link(links, peer) {
+        Link::Memory(fifo) => fifo,
+        Link::Socket(_) => unreachable!("the mapped wire is chosen only on one host"),
+    }
+}
+
+fn fifos(links: &Links) -> impl Iterator<Item = (usize, &Fifo)> {
+    links.iter().enumerate().filter_map(|(peer, link)| match link {
+        Some(Link::Memory(fifo)) => Some((peer, fifo)),
+        _ => None,
+    })
+}

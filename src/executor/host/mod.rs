@@ -1,0 +1,159 @@
+//! The executor of host ranks.
+//!
+//! An [`Engine`] never blocks: it holds a rank's open calls and advances whichever can move. So one thread
+//! can drive several ranks, and the progress proxy can drive calls that nobody waits for yet.
+
+mod lane;
+mod link;
+mod mapped;
+mod slice;
+mod transfer;
+mod watch;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use convoke_transports::progress::Pace;
+
+use self::lane::{Lane, Run};
+use self::link::Link;
+use self::transfer::Transfers;
+use self::watch::Watch;
+use super::plan::Plans;
+use super::{Paths, Setting};
+use crate::error::Result;
+use crate::request::{Request, Route};
+use crate::schedule::Schedule;
+
+/// Names a submitted call. Tickets only grow.
+pub(crate) type Ticket = u64;
+
+/// One host rank's links and open calls.
+pub(crate) struct Engine {
+    setting: Arc<Setting>,
+    plans: Plans<Schedule>,
+    lanes: Vec<Lane>,
+    transfers: Transfers,
+    turn: Turn,
+    /// Once set, no call that is still open will ever move again.
+    given_up: bool,
+}
+
+// SAFETY: its raw pointers are buffers that callers lent until their calls end, on whichever thread.
+unsafe impl Send for Engine {}
+
+/// What the parts of an engine share while they advance.
+struct Turn {
+    watch: Watch,
+    moved: bool,
+    /// The unfinished parts of each call, from ticket `first` on.
+    parts: VecDeque<usize>,
+    first: Ticket,
+}
+
+impl Turn {
+    fn open(&mut self, parts: usize) -> Ticket {
+        self.parts.push_back(parts);
+        self.first + self.parts.len() as u64 - 1
+    }
+
+    fn finish_part(&mut self, ticket: Ticket) {
+        self.parts[(ticket - self.first) as usize] -= 1;
+        while self.parts.front() == Some(&0) {
+            self.parts.pop_front();
+            self.first += 1;
+        }
+    }
+}
+
+impl Engine {
+    /// `pids` has each rank's process id if the mapped wire must go through the operating system.
+    pub fn new(setting: Arc<Setting>, peers: Vec<(usize, Paths)>, pids: Option<Vec<u32>>) -> Result<Self> {
+        let (sizing, ranks) = (setting.sizing, setting.topology.ranks());
+        let lanes = (0..sizing.lanes).map(|index| Lane::new(index, &setting, pids.clone()));
+        let mut lanes = lanes.collect::<Result<Vec<_>>>()?;
+        for (peer, paths) in peers {
+            for (lane, path) in lanes.iter_mut().zip(paths) {
+                lane.attach(peer, Link::new(path, sizing.geometry)?);
+            }
+        }
+        let turn = Turn { watch: Watch::new(setting.health.clone(), ranks), moved: false, parts: VecDeque::new(), first: 0 };
+        Ok(Self { setting, plans: Plans::new(), lanes, transfers: Transfers::new(ranks), turn, given_up: false })
+    }
+
+    pub fn has_route(&self, route: Route) -> bool {
+        self.transfers.has_route(route)
+    }
+
+    pub fn add_route(&mut self, route: Route, paths: Paths) -> Result<()> {
+        let links = paths.into_iter().map(|path| Link::new(path, self.setting.sizing.transfer_geometry));
+        self.transfers.add_route(route, links.collect::<Result<_>>()?);
+        Ok(())
+    }
+
+    /// Queues a call. A transfer's route must have been added.
+    ///
+    /// # Safety
+    /// The request has been checked, and its buffers stay valid until [`outcome`](Self::outcome) has one.
+    #[inline]
+    pub unsafe fn submit(&mut self, request: &Request) -> Ticket {
+        if let Some(route) = request.route {
+            return self.transfers.submit(&self.setting.sizing, &mut self.turn, request, route);
+        }
+        let plan = self.plans.find(&self.setting, &request.call, |schedule| schedule);
+        let ticket = self.turn.open(plan.cut.lanes);
+        for lane in &mut self.lanes[..plan.cut.lanes] {
+            lane.submit(Run::new(ticket, *request, plan));
+        }
+        ticket
+    }
+
+    /// Moves every open call as far as it goes without waiting.
+    #[inline]
+    pub fn advance(&mut self) -> Pace {
+        if self.given_up || self.turn.parts.is_empty() {
+            return Pace::Idle;
+        }
+        self.turn.moved = false;
+        self.turn.watch.start_turn();
+        let lanes = self.lanes.iter_mut().try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn));
+        if let Err(error) = lanes.and_then(|()| self.transfers.advance(&mut self.turn)) {
+            self.setting.health.fail(error);
+            self.give_up();
+        } else if !self.turn.moved {
+            return Pace::Waiting;
+        }
+        self.turn.watch.end_waits();
+        Pace::Moved
+    }
+
+    /// For a driver whose last [`advance`](Self::advance) found nothing and who has stopped spinning:
+    /// reports long waits to the service proxy, and gives up once that has raised the abort word.
+    pub fn mind_waits(&mut self) {
+        if !self.given_up && !self.turn.parts.is_empty() && !self.turn.watch.lasts() {
+            self.give_up();
+        }
+    }
+
+    /// How the call ended, once it has.
+    #[inline]
+    pub fn outcome(&self, ticket: Ticket) -> Option<Result<()>> {
+        match ticket.checked_sub(self.turn.first).map(|index| self.turn.parts[index as usize]) {
+            None | Some(0) => Some(Ok(())),
+            Some(_) if self.given_up => Some(self.setting.health.check()),
+            Some(_) => None,
+        }
+    }
+
+    /// Whether every call has ended, one way or the other.
+    pub fn is_idle(&self) -> bool {
+        self.given_up || self.turn.parts.is_empty()
+    }
+
+    /// Ends all open calls in error. On return no peer uses their buffers. The rank must have failed.
+    pub fn give_up(&mut self) {
+        self.lanes.iter().for_each(Lane::withdraw);
+        self.turn.watch.end_waits();
+        self.given_up = true;
+    }
+}

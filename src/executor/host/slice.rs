@@ -1,0 +1,168 @@
+//! One slice of one call on the host: where its places are, and the running of a step.
+
+use convoke_transports::tcp::Piece;
+
+use super::link::Link;
+use crate::device::host::{self, Finish, Job};
+use crate::executor::plan::Plan;
+use crate::number::Op;
+use crate::request::{Request, Scalar};
+use crate::schedule::{Action, Place, Round, Step, Wire};
+
+/// A lane's links, by rank.
+pub(super) type Links = [Option<Link>];
+
+pub(super) struct Slice<'a> {
+    pub request: &'a Request,
+    pub plan: &'a Plan,
+    pub ranks: usize,
+    pub offset: usize,
+    pub bytes: usize,
+    pub scratch: *mut u8,
+    /// Each peer's input and output, on the mapped wire.
+    pub peers: &'a [[u64; 2]],
+    /// Whether the output is written past the caches.
+    pub streams: bool,
+}
+
+/// Room for a step's addresses, so that running it allocates nothing.
+pub(super) struct Operands {
+    sources: Vec<*const u8>,
+    targets: Vec<*mut u8>,
+}
+
+impl Operands {
+    pub fn new(ranks: usize) -> Self {
+        Self { sources: Vec::with_capacity(ranks + 1), targets: Vec::with_capacity(ranks + 1) }
+    }
+}
+
+impl Slice<'_> {
+    /// The distance between the positions of a message, and between scratch places.
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.bytes.next_multiple_of(16)
+    }
+
+    #[inline]
+    pub fn is_inline(&self) -> bool {
+        self.plan.wire == Wire::Flagged
+    }
+
+    #[inline]
+    pub fn len(&self, step: &Step) -> usize {
+        let cut = &self.plan.cut;
+        self.bytes.min(cut.total_bytes.saturating_sub(step.chunk * cut.chunk_bytes + self.offset))
+    }
+
+    /// The address of a place that is not in a FIFO.
+    #[inline]
+    pub fn direct(&self, place: Place) -> Option<*mut u8> {
+        let (start, chunk) = match place {
+            Place::Input(chunk) => (self.request.input.cast_mut(), chunk),
+            Place::Output(chunk) => (self.request.output, chunk),
+            Place::Bias(chunk) => (self.request.bias.cast_mut(), chunk),
+            Place::PeerInput { peer, chunk } => (self.peers[peer][0] as *mut u8, chunk),
+            Place::PeerOutput { peer, chunk } => (self.peers[peer][1] as *mut u8, chunk),
+            Place::Scratch(index) => return Some(self.scratch.wrapping_add(index * self.stride())),
+            Place::Fifo { .. } => return None,
+        };
+        Some(start.wrapping_add(chunk * self.plan.cut.chunk_bytes + self.offset))
+    }
+
+    /// Lays out the round's messages on sockets, so that they pass through the user's buffers where they can.
+    pub fn lay_out(&self, round: &Round, links: &mut Links) {
+        for &peer in round.receives.iter().chain(&round.sends) {
+            if let Some(Link::Socket(socket)) = &mut links[peer] {
+                socket.incoming.reset(self.stride());
+                socket.outgoing.reset(self.stride());
+            }
+        }
+        for step in &round.steps {
+            let piece = |place: &Place| self.direct(*place).map(|start| Piece { start, len: self.len(step) });
+            let target = step.targets.iter().find_map(piece);
+            let copies = self.job(step).is_none();
+            let (arrives, leaves) = if copies { (target, piece(&step.sources[0]).or(target)) } else { (None, target) };
+            for (places, home, sends) in [(&step.sources, arrives, false), (&step.targets, leaves, true)] {
+                for &place in places {
+                    if let Place::Fifo { peer, position } = place
+                        && let Some(Link::Socket(socket)) = &mut links[peer]
+                    {
+                        if sends { &mut socket.outgoing } else { &mut socket.incoming }.place(position, home);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Runs one step.
+    ///
+    /// # Safety
+    /// The request's buffers are valid, the step's FIFOs are ready, and its peers' buffers are claimed.
+    #[inline]
+    pub unsafe fn run(&self, step: &Step, links: &Links, Operands { sources, targets }: &mut Operands) {
+        let len = self.len(step);
+        if len == 0 {
+            return;
+        }
+        sources.clear();
+        sources.extend(step.sources.iter().filter_map(|&place| self.address(place, links, false)).map(<*mut u8>::cast_const));
+        targets.clear();
+        let mut streaming = 0;
+        for &place in &step.targets {
+            let Some(target) = self.address(place, links, true) else { continue };
+            // Lines that were just read are in the cache anyway.
+            if self.streams && matches!(place, Place::Output(_) | Place::PeerOutput { .. }) && !sources.contains(&target.cast_const()) {
+                streaming |= 1u32.checked_shl(targets.len() as u32).unwrap_or(0);
+            }
+            targets.push(target);
+        }
+        // SAFETY: each address has `len` bytes behind it, by the caller's word and the schedule's layout.
+        unsafe {
+            match self.job(step) {
+                None => host::copy(sources[0], targets, len, streaming),
+                Some(job) => host::reduce(&Job { streaming, ..job }, sources, targets, len),
+            }
+        }
+    }
+
+    /// `None` for an outgoing position that is sent from where the data already is.
+    #[inline]
+    fn address(&self, place: Place, links: &Links, sends: bool) -> Option<*mut u8> {
+        let Place::Fifo { peer, position } = place else { return self.direct(place) };
+        match links[peer].as_ref()? {
+            Link::Memory(fifo) => {
+                let start = if sends { fifo.outgoing(self.is_inline()) } else { fifo.incoming(self.is_inline()) };
+                Some(start.wrapping_add(position * self.stride()))
+            }
+            Link::Socket(socket) if sends => (!socket.outgoing.is_at_home(position)).then(|| socket.outgoing.address(position)),
+            Link::Socket(socket) => Some(socket.incoming.address(position)),
+        }
+    }
+
+    /// `None` for a step that only copies.
+    #[inline]
+    fn job(&self, step: &Step) -> Option<Job> {
+        let call = &self.request.call;
+        let finish = match step.action {
+            Action::Complete if call.op == Op::Avg && self.ranks > 1 => Finish::Divide(self.ranks as u32),
+            Action::Scale => Finish::Scale(self.scalar()),
+            _ if step.sources.len() == 1 => return None,
+            _ => Finish::None,
+        };
+        let op = if step.action == Action::Add { Op::Sum } else { call.op };
+        Some(Job { data_type: call.data_type, op, finish, streaming: 0 })
+    }
+
+    fn scalar(&self) -> [u8; 8] {
+        match self.request.scalar {
+            Scalar::Value(bytes) => bytes,
+            Scalar::At(at) => {
+                let mut bytes = [0; 8];
+                // SAFETY: a slice exists only of a submitted request, whose scalar is one valid element.
+                unsafe { at.copy_to_nonoverlapping(bytes.as_mut_ptr(), self.request.call.data_type.size()) };
+                bytes
+            }
+        }
+    }
+}

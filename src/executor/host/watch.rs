@@ -1,0 +1,78 @@
+//! Keeps track of whom a host rank waits for, and tells the service proxy when that has gone on for long.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::bootstrap::Health;
+use crate::call::Descriptor;
+use crate::error::Result;
+use crate::status::Fault;
+
+/// The time before the first report of a wait, and between reports.
+const BEAT: Duration = Duration::from_millis(1);
+
+pub(super) struct Watch {
+    pub health: Arc<Health>,
+    /// What the current turn could not get on without.
+    blocked: Vec<(usize, Descriptor)>,
+    reported: Vec<usize>,
+    next_beat: Option<Instant>,
+}
+
+impl Watch {
+    pub fn new(health: Arc<Health>, ranks: usize) -> Self {
+        Self { health, blocked: Vec::with_capacity(2 * ranks), reported: Vec::with_capacity(ranks), next_beat: None }
+    }
+
+    #[inline]
+    pub fn start_turn(&mut self) {
+        self.blocked.clear();
+    }
+
+    /// Passes `ready` through, noting that `call` waits for `peer` if it is false.
+    #[inline]
+    pub fn needs(&mut self, peer: usize, call: Descriptor, ready: bool) -> bool {
+        if !ready {
+            self.blocked.push((peer, call));
+        }
+        ready
+    }
+
+    /// Fails unless the descriptor that `peer` sent is ours.
+    #[inline]
+    pub fn agree(&self, peer: usize, mine: Descriptor, theirs: Descriptor) -> Result<()> {
+        if mine == theirs { Ok(()) } else { Err(self.health.mismatch(Fault { peer, mine, theirs })) }
+    }
+
+    /// Whether to go on waiting. An abort ends only waits that have lasted a beat, so a call whose peers
+    /// have all done their part still succeeds.
+    pub fn lasts(&mut self) -> bool {
+        let now = Instant::now();
+        if now < *self.next_beat.get_or_insert(now + BEAT) {
+            return true;
+        }
+        self.next_beat = Some(now + BEAT);
+        let status = self.health.status();
+        self.reported.retain(|&peer| {
+            let goes_on = self.blocked.iter().any(|&(blocker, _)| blocker == peer);
+            if !goes_on {
+                status.end_wait(peer);
+            }
+            goes_on
+        });
+        for &(peer, call) in &self.blocked {
+            status.beat(peer, call);
+            if !self.reported.contains(&peer) {
+                self.reported.push(peer);
+            }
+        }
+        !status.aborted()
+    }
+
+    #[inline]
+    pub fn end_waits(&mut self) {
+        if self.next_beat.take().is_some() {
+            self.reported.drain(..).for_each(|peer| self.health.status().end_wait(peer));
+        }
+    }
+}

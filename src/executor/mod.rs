@@ -1,0 +1,48 @@
+//! Executors run schedules: [`host`] on the calling thread, [`gpu`] in a kernel.
+//!
+//! Both cut the data alike and speak the same FIFO protocol, so their ranks can meet. They are handed
+//! their links, and know nothing of how ranks found each other.
+
+pub(crate) mod gpu;
+pub(crate) mod host;
+mod plan;
+mod sizing;
+
+use std::sync::Arc;
+
+use convoke_transports::Port;
+use convoke_transports::tcp::{Receiver, Sender};
+
+pub(crate) use sizing::Sizing;
+
+use crate::algorithms::Topology;
+use crate::bootstrap::Health;
+use crate::device::gpu::Memory;
+
+/// What an executor knows of its communicator.
+pub(crate) struct Setting {
+    pub rank: usize,
+    pub topology: Topology,
+    pub sizing: Sizing,
+    pub health: Arc<Health>,
+}
+
+/// How one lane reaches one peer.
+pub(crate) enum Path {
+    /// Ports in host memory.
+    Shared { mine: Port, theirs: Port },
+    /// Ports in the two GPUs' memory, and the register that flushes writes to the peer's, if any.
+    Device { mine: DevicePort, theirs: DevicePort, flush: Option<u64> },
+    /// A connection. A path for sends alone, or for receives alone, has only that half.
+    Socket { sender: Option<Sender>, receiver: Option<Receiver> },
+}
+
+/// Where a port is in device memory.
+#[derive(Clone)]
+pub(crate) struct DevicePort {
+    pub memory: Arc<Memory>,
+    pub offset: usize,
+}
+
+/// The paths to one peer, by lane.
+pub(crate) type Paths = Vec<Path>;

@@ -1,0 +1,115 @@
+//! How much memory a communicator's FIFOs get, and how a call's bytes are cut to fit them.
+//!
+//! All of this follows from what every rank knows, so all ranks cut alike.
+
+use convoke_transports::{Geometry, INLINE_BYTES};
+
+use crate::algorithms::{Engine, Topology};
+use crate::call::Call;
+use crate::schedule::{Layout, Wire};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Lanes of a communicator whose FIFOs cross a network or meet a host rank. More would only add sockets.
+const NARROW_LANES: usize = 4;
+/// The most lanes of a send or a receive, and the bytes for which one more pays.
+const TRANSFER_LANES: usize = 32;
+const TRANSFER_LANE_BYTES: usize = 32 * KIB;
+/// The bytes of a call's largest buffer for which one more GPU lane pays.
+const FLAGGED_LANE_BYTES: usize = 2 * KIB;
+const PLAIN_LANE_BYTES: usize = 16 * KIB;
+
+/// The sizes that the ranks of a communicator share.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizing {
+    pub lanes: usize,
+    pub geometry: Geometry,
+    /// Scratch for each lane.
+    pub scratch_bytes: usize,
+    pub transfer_lanes: usize,
+    pub transfer_geometry: Geometry,
+    engine: Engine,
+}
+
+/// How one call's chunks are divided among lanes, and the lanes' shares into slices.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cut {
+    /// Of the largest buffer.
+    pub total_bytes: usize,
+    pub chunk_bytes: usize,
+    pub lanes: usize,
+    pub share_bytes: usize,
+    pub slice_bytes: usize,
+}
+
+pub(crate) fn tune(name: &str, unset: usize) -> usize {
+    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(unset)
+}
+
+impl Sizing {
+    /// `blocks` is how many blocks every GPU rank may keep resident.
+    pub fn new(topology: &Topology, blocks: usize) -> Self {
+        let engine = topology.engine();
+        let peers = (topology.seats() - 1).max(1).next_power_of_two();
+        let ring = |depth, slot_bytes| Geometry { depth, slot_bytes, line_bytes: 0 };
+        let (lanes, geometry, scratch_bytes) = match engine {
+            // Slots large enough to spread the cost of a system call, and to hold a position for every rank.
+            _ if topology.hosts() > 1 => {
+                let slot_bytes = if topology.is_direct() { 64 * KIB } else { 512 * KIB };
+                (if engine == Engine::Host { 1 } else { blocks.min(NARROW_LANES) }, ring(2, slot_bytes), MIB)
+            }
+            Engine::Mixed => (blocks.min(NARROW_LANES), ring(2, (MIB / peers).clamp(16 * KIB, 256 * KIB)), 256 * KIB),
+            // A round's slots stay in a core's L2.
+            Engine::Host => (1, ring(tune("T_DEPTH", 4), (tune("T_SLOT", 256) * KIB / peers).max(16 * KIB)), MIB),
+            Engine::Gpu => {
+                let slot_bytes = (tune("T_SLOT", 128) * KIB / peers).max(4 * KIB);
+                let line_bytes = (tune("T_LINE", 32) * KIB / peers).clamp(KIB, 16 * KIB);
+                (blocks, Geometry { depth: tune("T_DEPTH", 2), slot_bytes, line_bytes }, 32 * KIB)
+            }
+        };
+        let transfer_lanes = lanes.div_ceil(2).min(TRANSFER_LANES);
+        let transfer_geometry = match engine {
+            Engine::Gpu if topology.hosts() == 1 => ring(2, (256 * KIB / peers).clamp(16 * KIB, 128 * KIB)),
+            _ => geometry,
+        };
+        Self { lanes, geometry, scratch_bytes, transfer_lanes, transfer_geometry, engine }
+    }
+
+    pub(super) fn cut(&self, call: &Call, layout: Layout, wire: Wire) -> Cut {
+        let grain = if wire == Wire::Flagged { 16 } else { 128 };
+        let (total_bytes, chunk_bytes) = match call.collective.counts_blocks() {
+            true => (call.bytes() * layout.chunks, call.bytes()),
+            false => (call.bytes(), call.bytes().div_ceil(layout.chunks).next_multiple_of(grain)),
+        };
+        let lane_bytes = if wire == Wire::Flagged { tune("T_FLB", FLAGGED_LANE_BYTES) } else { tune("T_PLB", PLAIN_LANE_BYTES) };
+        let lanes = total_bytes.div_ceil(lane_bytes).clamp(1, self.lanes);
+        let share_bytes = chunk_bytes.div_ceil(lanes).next_multiple_of(grain);
+        let message_bytes = match (wire, self.engine) {
+            (Wire::Slots, _) => self.geometry.slot_bytes,
+            (Wire::Flagged, Engine::Host) => INLINE_BYTES,
+            (Wire::Flagged, _) => self.geometry.line_bytes / 2,
+            // A host rank claims its peers' buffers for a slice at a time; a kernel counts in 32 bits.
+            (Wire::Mapped, Engine::Host) => MIB,
+            (Wire::Mapped, _) => 1024 * MIB,
+        };
+        let room = (message_bytes / layout.width).min(self.scratch_bytes.checked_div(layout.scratch).unwrap_or(usize::MAX));
+        let slice_bytes = if room >= KIB { room & !127 } else { room & !15 };
+        Cut { total_bytes, chunk_bytes, lanes: chunk_bytes.div_ceil(share_bytes.max(1)).max(1), share_bytes, slice_bytes }
+    }
+
+    /// The lanes of a send or a receive of `bytes`, and each one's share, as `kernels/transfer.h` has it.
+    pub(super) fn cut_transfer(&self, bytes: usize) -> (usize, usize) {
+        let lanes = bytes.div_ceil(TRANSFER_LANE_BYTES).clamp(1, self.transfer_lanes);
+        (lanes, bytes.div_ceil(lanes).next_multiple_of(128))
+    }
+}
+
+impl Cut {
+    /// The offset in each chunk, and the length, of the slice that starts `done` bytes into a lane's share.
+    #[inline]
+    pub(super) fn slice(&self, lane: usize, done: usize) -> (usize, usize) {
+        let offset = lane * self.share_bytes + done;
+        (offset, self.slice_bytes.min(self.share_bytes - done).min(self.chunk_bytes.saturating_sub(offset)))
+    }
+}
