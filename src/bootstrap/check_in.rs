@@ -135,27 +135,24 @@ impl CheckIn {
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
             Err(cause) => return Err(Miss::Fatal(Error::system("listen on a Unix socket", cause))),
         };
-        let mut attempts =
-            tcp.iter().map(|&address| self.bind(address, named).map_err(|cause| (address, cause)));
-        match attempts
-            .next()
-            .map(|first| first.or_else(|first| attempts.find(Result::is_ok).unwrap_or(Err(first))))
-        {
-            None => {}
-            Some(Ok(listener)) => listeners.push(listener),
-            Some(Err((_, cause)))
-                if cause.kind() == io::ErrorKind::AddrInUse && self.started.elapsed() < PORT_RELEASE =>
-            {
-                return Err(Miss::Again(cause.to_string()));
-            }
-            Some(Err((address, cause))) => {
-                return Err(Miss::Fatal(Error::system(
-                    format_args!("listen for the other ranks at {address}"),
-                    cause,
-                )));
+        listeners.extend(self.bind_first(tcp, named)?);
+        Root::open(&self.service, self.ticket.secret, listeners).map(Some).map_err(Miss::Fatal)
+    }
+
+    /// Listens at the first of `addresses` that is free, if there are any.
+    fn bind_first(&self, addresses: &[Address], named: bool) -> Result<Option<Listener>, Miss> {
+        let mut refusal = None;
+        for &address in addresses {
+            match self.bind(address, named) {
+                Ok(listener) => return Ok(Some(listener)),
+                Err(cause) => _ = refusal.get_or_insert((address, cause)),
             }
         }
-        Root::open(&self.service, self.ticket.secret, listeners).map(Some).map_err(Miss::Fatal)
+        let Some((address, cause)) = refusal else { return Ok(None) };
+        if cause.kind() == io::ErrorKind::AddrInUse && self.started.elapsed() < PORT_RELEASE {
+            return Err(Miss::Again(cause.to_string()));
+        }
+        Err(Miss::Fatal(Error::system(format_args!("listen for the other ranks at {address}"), cause)))
     }
 
     /// Listens at `address`; or at its port on every interface, if others may know this host by another.

@@ -94,7 +94,8 @@ impl Launch {
         if rank >= ranks || ranks > MAX_RANKS {
             return Err(error!(
                 InvalidArgument,
-                "{} is {rank} and {} is {ranks}; the first must be below the second, and that at most {MAX_RANKS}",
+                "{} is {rank} and {} is {ranks}; the first must be below the second, and that \
+                 at most {MAX_RANKS}",
                 launcher.rank,
                 launcher.ranks
             ));
@@ -137,8 +138,9 @@ impl Launcher {
         let (Some(host), Some(port)) = (lookup("MASTER_ADDR"), lookup("MASTER_PORT")) else {
             return Err(error!(
                 InvalidUsage,
-                "this {} job may span several hosts, and its ranks do not know where to meet: give every rank \
-                 NCCL_COMM_ID=host:port, or MASTER_ADDR and MASTER_PORT, with the host of rank 0 and a free port",
+                "this {} job may span several hosts, and its ranks do not know where to meet: give \
+                 every rank NCCL_COMM_ID=host:port, or MASTER_ADDR and MASTER_PORT, with the host of rank 0 \
+                 and a free port",
                 self.name
             ));
         };

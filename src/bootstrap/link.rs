@@ -167,7 +167,8 @@ where
     }
 }
 
-/// How long a host may be silent before it counts as lost.
+/// How long a host may be silent before it counts as lost. A message sent meanwhile starts the kernel's
+/// count again, so twice the longest must stay under the 30 s that are promised.
 pub(super) fn silence(config: &Config) -> Duration {
-    config.start_up().clamp(Duration::from_secs(2), Duration::from_secs(20))
+    config.start_up().clamp(Duration::from_secs(2), Duration::from_secs(14))
 }

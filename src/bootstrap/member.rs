@@ -185,7 +185,8 @@ impl Member {
                 socket = persist(&group, peer, attempt) => Ok(socket?.into_fd()),
                 error = health.failure() => Err(error),
                 () = sleep_until(deadline.into()) => {
-                    Err(error!(Timeout, "{} took no connection before the deadline (CONVOKE_TIMEOUT)", group.name(peer)))
+                    let name = group.name(peer);
+                    Err(error!(Timeout, "{name} took no connection before the deadline (CONVOKE_TIMEOUT)"))
                 }
             }
         })

@@ -60,9 +60,9 @@ impl Root {
         let mut serving: JoinSet<()> = listeners.into_iter().map(|it| it.serve(service.clone())).collect();
         tokio::select! {
             () = self.until(|roster| roster.is_settled().then_some(())) => {}
-            () = reprieve.stopping() => {
-                self.update(|roster| roster.fail(error!(Remote, "{}, where the ranks meet, has exited", self.here(roster))));
-            }
+            () = reprieve.stopping() => self.update(|roster| {
+                roster.fail(error!(Remote, "{}, where the ranks meet, has exited", self.here(roster)));
+            }),
         }
         let _ = timeout(LINGER, self.until(|roster| roster.is_done().then_some(()))).await;
         service
@@ -81,7 +81,7 @@ impl Root {
             () = async {}, if hold.is_err() => Answer::Retry,
             _ = socket.receive::<()>(0) => {
                 let who = claim.card.as_ref().map(|card| format!(" ({card})")).unwrap_or_default();
-                let error = error!(Remote, "rank {}{who} died or gave up while ranks were joining", claim.rank);
+                let error = error!(Remote, "rank {}{who} died while ranks were joining", claim.rank);
                 self.update(|roster| {
                     roster.fail(error);
                     roster.answer(&claim)

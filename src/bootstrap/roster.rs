@@ -1,6 +1,6 @@
 //! The root's bookkeeping: who has checked in, and what each is told. It does no I/O.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,8 +48,10 @@ pub(super) struct Roster {
     first: Option<(usize, usize)>,
     seats: BTreeMap<usize, (u64, Card)>,
     outcome: Option<Result<Arc<Table>>>,
-    /// The token of each rank that has been told the outcome.
-    told: HashMap<usize, u64>,
+    /// The tokens of the claims that the outcome is for.
+    tokens: HashSet<u64>,
+    /// The ranks that have been told the outcome.
+    told: HashSet<usize>,
     /// How many ranks should be told.
     audience: usize,
 }
@@ -62,7 +64,8 @@ impl Roster {
             first: None,
             seats: BTreeMap::new(),
             outcome: None,
-            told: HashMap::new(),
+            tokens: HashSet::new(),
+            told: HashSet::new(),
             audience: 0,
         }
     }
@@ -70,6 +73,7 @@ impl Roster {
     pub fn enter(&mut self, claim: &Claim) {
         if self.outcome.is_none() {
             self.audience = self.audience.max(claim.ranks.min(MAX_RANKS));
+            self.tokens.insert(claim.token);
             self.outcome = self.seat(claim).transpose();
         }
     }
@@ -77,9 +81,8 @@ impl Roster {
     /// What to tell `claim`, once there is an outcome.
     pub fn answer(&mut self, claim: &Claim) -> Option<Answer> {
         let outcome = self.outcome.clone()?;
-        let holder = self.told.get(&claim.rank).or(self.seats.get(&claim.rank).map(|(token, _)| token));
-        let is_holder = holder == Some(&claim.token);
-        let is_next = self.reusable && !is_holder && (outcome.is_ok() || self.told.contains_key(&claim.rank));
+        let is_known = self.tokens.contains(&claim.token);
+        let is_next = self.reusable && !is_known && (outcome.is_ok() || self.told.contains(&claim.rank));
         Some(match outcome {
             Err(_) if is_next && claim.rank == 0 => {
                 // Rank 0 needs the address for the next root, so the rest cannot be waited for.
@@ -87,15 +90,17 @@ impl Roster {
                 Answer::Retry
             }
             _ if is_next => Answer::Retry,
-            Ok(_) if !is_holder => Answer::Failure(error!(
+            Ok(_) if !is_known => Answer::Failure(error!(
                 InvalidUsage,
-                "rank {} of {} came after all {} ranks had joined: a rank is claimed twice, or the id is used twice",
+                "rank {} of {} came after all {} ranks had joined: a rank is claimed twice, or the id is \
+                 used twice",
                 claim.rank,
                 claim.ranks,
                 self.seats.len()
             )),
             outcome => {
-                self.told.insert(claim.rank, claim.token);
+                self.tokens.insert(claim.token);
+                self.told.insert(claim.rank);
                 outcome.map_or_else(Answer::Failure, Answer::Table)
             }
         })

@@ -134,6 +134,7 @@ impl Service {
         }
         let listener = Listener::bind(self, wanted)?;
         let bound = listener.address();
+        tracing::info!("listening for ranks at {bound}");
         self.runtime.spawn(listener.serve(self.clone()));
         listeners.insert(wanted, bound);
         Ok(bound)

@@ -199,8 +199,9 @@ impl Judge {
         if rank >= self.group.peers.len() || rank == self.group.rank {
             return;
         }
-        // A neighbour's parcels may trail the news that others pass on, but not its own goodbye.
         let is_new = !self.gone.contains_key(&rank);
+        let fate = self.gone.get(&rank).map_or(fate, |&(first, _)| first);
+        // A neighbour's parcels may trail the news that others pass on, but not its own goodbye.
         if matches!(fate, Fate::Left(_)) && (from == rank || is_new && !self.group.is_neighbour(rank)) {
             self.actions.push_back(Action::Drained(rank, report::loss(&self.group, rank, fate, None)));
         }

@@ -3,7 +3,7 @@
 //! The question is flooded, and answers go back the way it came. Many ranks notice a stall together, so
 //! none asks while another's question is fresh, and of questions that cross, the lowest rank's goes on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::{Action, Judge};
@@ -27,8 +27,9 @@ pub(super) struct RollCall {
 }
 
 enum Role {
-    /// Answers go to this neighbour.
-    Relay(usize),
+    /// Answers go to this neighbour, one for each rank: a question that a stopped process passes on late
+    /// can make the way back a circle.
+    Relay(usize, BTreeSet<usize>),
     /// The answers to our own question so far.
     Caller(BTreeMap<usize, State>),
     Concluded,
@@ -54,7 +55,7 @@ impl Judge {
         if caller == self.group.rank || self.fresh_caller(now).is_some_and(|current| current <= caller) {
             return;
         }
-        self.roll_call = Some(RollCall { caller, since: now, role: Role::Relay(from) });
+        self.roll_call = Some(RollCall { caller, since: now, role: Role::Relay(from, BTreeSet::new()) });
         self.waits.mark_reported();
         self.flood(Some(from), &News::RollCall(caller));
         self.hear_present(caller, self.group.rank, self.state.clone());
@@ -62,8 +63,10 @@ impl Judge {
 
     pub(super) fn hear_present(&mut self, caller: usize, rank: usize, state: State) {
         match self.roll_call.as_mut().filter(|roll_call| roll_call.caller == caller).map(|it| &mut it.role) {
-            Some(Role::Relay(back)) => {
-                self.actions.push_back(Action::Send(*back, News::Present { caller, rank, state }))
+            Some(Role::Relay(back, relayed)) => {
+                if relayed.insert(rank) {
+                    self.actions.push_back(Action::Send(*back, News::Present { caller, rank, state }));
+                }
             }
             Some(Role::Caller(answers)) => {
                 answers.insert(rank, state);

@@ -232,7 +232,8 @@ proptest! {
         for group in &groups {
             let far = group.neighbours.iter().filter(|&&peer| !group.is_near(peer)).count();
             prop_assert!(far <= 2 * hosts.len().next_power_of_two().ilog2() as usize);
-            prop_assert!(group.neighbours.iter().all(|&peer| peer != group.rank && groups[peer].is_neighbour(group.rank)));
+            let is_mutual = |&peer: &usize| peer != group.rank && groups[peer].is_neighbour(group.rank);
+            prop_assert!(group.neighbours.iter().all(is_mutual));
         }
         let mut unreached: Vec<_> = (0..hosts.len()).filter(|&rank| hosts[rank] != lost).collect();
         let mut frontier = Vec::from_iter(unreached.pop());

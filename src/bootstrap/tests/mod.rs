@@ -71,10 +71,10 @@ fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T>
 
 /// Runs one rank on each of `hosts`. None is dropped before all have returned.
 fn job<T: Send>(hosts: &[usize], body: impl Fn(&Member, &Health) -> T + Sync) -> Vec<T> {
-    let id = new_id();
+    let (id, joined) = (new_id(), Barrier::new(hosts.len()));
     let ranks = in_threads(hosts.len(), |rank| {
         let (member, health) = join(&id, rank, hosts.len(), &on_host(hosts[rank])).unwrap();
-        member.all_gather(&()).unwrap();
+        joined.wait();
         (body(&member, &health), member)
     });
     ranks.into_iter().map(|(value, _)| value).collect()

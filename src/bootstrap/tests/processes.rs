@@ -6,6 +6,11 @@ use std::process::{Command, Stdio};
 use rustix::process::{Resource, Rlimit, Signal, getpid, kill_process, setrlimit};
 
 use super::*;
+use crate::bootstrap::dial::Target;
+use crate::bootstrap::group::Card;
+use crate::bootstrap::handshake::Purpose;
+use crate::bootstrap::roster::Claim;
+use crate::bootstrap::service::Service;
 
 /// Tells a copy its rank and the id.
 const ROLE: &str = "CONVOKE_TEST_ROLE";
@@ -20,7 +25,7 @@ fn processes(ranks: usize, id: impl Fn() -> UniqueId, body: impl Fn(usize, Uniqu
     let id = id().to_bytes().map(|byte| byte.to_string()).join(" ");
     let start = |rank| {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored"]);
+        command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
         command.env(ROLE, format!("{rank} {id}")).stdout(Stdio::null()).spawn().unwrap()
     };
     let children: Vec<_> = (0..ranks).map(start).collect();
@@ -73,6 +78,31 @@ fn a_killed_rank_is_named_by_neighbours_and_strangers_alike() {
 }
 
 #[test]
+fn a_forked_child_neither_hides_a_death_nor_speaks_for_its_parent() {
+    processes(2, new_id, |rank, id| {
+        let (member, health) = join(&id, rank, 2, &on_host(0)).unwrap();
+        member.all_gather(&()).unwrap();
+        if rank == 0 {
+            // The child lives until this process, which holds the pipe's other end, has ended.
+            let (reader, _writer) = std::io::pipe().unwrap();
+            member.send(1, Parcel { fd: Some(reader.into()), ..Parcel::default() }).unwrap();
+            let error = wait_in_vain(&health, 1, all_reduce(1, 0));
+            return assert_says(&error, ErrorKind::Remote, &["rank 1", "died"]);
+        }
+        let mut pipe = File::from(member.receive(0).unwrap().fd.unwrap());
+        // SAFETY: the child uses only what is meant to work after a fork, and ends with `_exit`.
+        if unsafe { libc::fork() } == 0 {
+            health.abort(error!(Aborted, "by the child"));
+            drop(member);
+            let _ = pipe.read(&mut [0]);
+            // SAFETY: `_exit` may be called at any time.
+            unsafe { libc::_exit(0) };
+        }
+        die();
+    });
+}
+
+#[test]
 fn an_exit_is_a_departure_not_a_death() {
     processes(2, new_id, |rank, id| {
         let (member, health) = join(&id, rank, 2, &on_host(0)).unwrap();
@@ -99,6 +129,32 @@ fn a_rank_that_dies_before_a_derived_communicator_is_linked_is_named() {
         }
         let error = member.derive(&[rank, 2], 0, &on_host(0), Health::new(0, 2).unwrap()).err().unwrap();
         assert_says(&error, ErrorKind::Remote, &["rank 1", "has ended"]);
+    });
+}
+
+#[test]
+fn a_rank_that_dies_at_the_root_is_named() {
+    processes(2, new_id, |rank, id| {
+        if rank == 0 {
+            let error = join(&id, 0, 3, &on_host(0)).err().unwrap();
+            return assert_says(&error, ErrorKind::Remote, &["rank 1 (", "died"]);
+        }
+        let ticket = id.ticket().unwrap();
+        let card =
+            Card { host: 0, process: 0, hostname: String::new(), pid: 0, addresses: vec![], payload: vec![] };
+        let claim = Claim { rank, ranks: 3, token: 1, patience: Duration::from_secs(30), card: Ok(card) };
+        let root = Target {
+            addresses: ticket.places(),
+            secret: ticket.secret,
+            from: rank,
+            to: None,
+            purpose: Purpose::CheckIn,
+        };
+        Service::get().unwrap().runtime().block_on(async {
+            let socket = root.dial().await.unwrap();
+            socket.send(&claim).await.unwrap();
+            die();
+        });
     });
 }
 
@@ -146,7 +202,7 @@ fn cycles_at_a_fixed_address_leak_no_descriptor_or_thread() {
     processes(3, fixed_id, |index, id| {
         let held =
             || ["fd", "task"].map(|kind| std::fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
-        let service = super::service::Service::get().unwrap();
+        let service = Service::get().unwrap();
         service.addresses(&on_host(0)).unwrap();
         let before = (held(), service.runtime().metrics().num_alive_tasks());
         for round in 0..12 {
@@ -162,10 +218,9 @@ fn cycles_at_a_fixed_address_leak_no_descriptor_or_thread() {
 }
 
 #[test]
-#[ignore = "starts 256 processes"]
 fn many_processes_start_as_sixteen_hosts() {
-    processes(256, fixed_id, |rank, id| {
-        let (member, _) = join(&id, rank, 256, &on_host(rank / 16)).unwrap();
-        assert_eq!(member.all_gather(&rank).unwrap(), Vec::from_iter(0..256));
+    processes(64, fixed_id, |rank, id| {
+        let (member, _) = join(&id, rank, 64, &on_host(rank / 4)).unwrap();
+        assert_eq!(member.all_gather(&rank).unwrap(), Vec::from_iter(0..64));
     });
 }

@@ -94,7 +94,8 @@ proptest! {
         let mut bytes = [frame(&hello(&id)), frame(&[7_u8; 32])].concat();
         damage.iter().for_each(|&(at, byte)| bytes.get_mut(at).into_iter().for_each(|old| *old = byte));
         let mut stream = call(&id);
-        let _ = stream.write_all(&bytes[..len.min(bytes.len())]).and_then(|()| stream.shutdown(Shutdown::Write));
+        bytes.truncate(len);
+        let _ = stream.write_all(&bytes).and_then(|()| stream.shutdown(Shutdown::Write));
         while let Some(reply) = reply(&mut stream) {
             prop_assert!(!matches!(reply, Reply::Welcome));
         }
@@ -102,7 +103,9 @@ proptest! {
     }
 
     #[test]
-    fn garbled_ids_and_claims_cause_no_panic(messages in vec(vec(prop_oneof![4 => 0..4_u8, 1 => any::<u8>()], 123), 20)) {
+    fn garbled_ids_and_claims_cause_no_panic(
+        messages in vec(vec(prop_oneof![4 => 0..4_u8, 1 => any::<u8>()], 123), 20),
+    ) {
         let mut roster = Roster::new([0; 16], true);
         for bytes in messages {
             let id = UniqueId::from_bytes([&MAGIC[..], &[PROTOCOL], &bytes].concat().try_into().unwrap());
