@@ -163,7 +163,8 @@ fn a_descriptor_that_cannot_be_received_fails_all_with_the_limit() {
     processes(2, new_id, |rank, id| {
         let (member, _) = join(&id, rank, 2, &on_host(0)).unwrap();
         let _hoard = (rank == 1).then(|| hoard(0));
-        member.all_gather(&()).unwrap();
+        // Rank 1 may still be in here when the failure comes.
+        let _ = member.all_gather(&());
         if rank == 0 {
             member
                 .send(1, Parcel { fd: Some(std::io::pipe().unwrap().0.into()), ..Parcel::default() })
@@ -180,7 +181,8 @@ fn a_call_that_cannot_be_accepted_fails_all_with_the_limit() {
         let (member, health) = join(&id, rank, 2, &on_host(rank)).unwrap();
         member.all_gather(&()).unwrap();
         let _hoard = (rank == 1).then(|| hoard(0));
-        member.all_gather(&()).unwrap();
+        // Rank 1 may still be in here when the failure comes.
+        let _ = member.all_gather(&());
         let error = if rank == 0 { member.dial(1, 0) } else { member.accept(0, 0) }.unwrap_err();
         assert!(error.to_string().contains("ulimit -n) is 64") && health.status().aborted(), "{error}");
     });
