@@ -82,7 +82,7 @@ impl Sizing {
             true => (call.bytes() * layout.chunks, call.bytes()),
             false => (call.bytes(), call.bytes().div_ceil(layout.chunks).next_multiple_of(grain)),
         };
-        let lane_bytes = if wire == Wire::Flagged { tune("T_FLB", FLAGGED_LANE_BYTES) } else { tune("T_PLB", PLAIN_LANE_BYTES) };
+        let lane_bytes = if wire == Wire::Flagged { FLAGGED_LANE_BYTES } else { PLAIN_LANE_BYTES };
         let lanes = total_bytes.div_ceil(lane_bytes).clamp(1, self.lanes);
         let share_bytes = chunk_bytes.div_ceil(lanes).next_multiple_of(grain);
         let message_bytes = match (wire, self.engine) {
