@@ -73,6 +73,11 @@ DEVICE void run_lane(Lane& lane, u32 index) {
       if (!run_round(lane, round)) return;
   } while ((done += task.slice_bytes) < task.share_bytes);
 
+  // Lanes that sat this call out count it too, so that all of a rank's lanes give a call the same number.
+  if (index == 0) {
+    u64 next = (lane.caller.descriptor.second >> 32) + 1;
+    ROLLED for (u32 i = task.lanes + thread_index(); i < kMaxLanes; i += task.threads) task.state->sequence[i] = next;
+  }
   FOR_MY_LINKS(i) {
     Link& kept = task.links[index * task.link_count + i];
     kept.sent = lane.links[i].sent, kept.received = lane.links[i].received, kept.credit = lane.links[i].credit;

@@ -39,7 +39,8 @@ impl Waits {
     pub fn update(&mut self, now: Instant, waits: impl Iterator<Item = (usize, Wait)>) {
         let mut before = std::mem::take(&mut self.0);
         for (peer, Wait { beat, ended, call }) in waits {
-            let same = before.remove(&peer).filter(|old| (old.ended, old.call) == (ended, call));
+            // Calls that wait for one peer side by side take turns in its record, and are one wait here.
+            let same = before.remove(&peer).filter(|old| old.ended == ended);
             let mut watched = same.unwrap_or(Watched {
                 call,
                 beat: ended,

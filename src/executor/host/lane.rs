@@ -26,8 +26,6 @@ pub(super) struct Lane {
     operands: Operands,
     mapping: Mapping,
     runs: VecDeque<Run>,
-    /// The collectives that have ended on this lane.
-    sequence: u32,
     streaming_from: usize,
 }
 
@@ -36,6 +34,7 @@ pub(super) struct Run {
     ticket: Ticket,
     request: Request,
     plan: Plan,
+    call: Descriptor,
     /// Bytes of the lane's share that have been through all rounds.
     done: usize,
     round: usize,
@@ -45,8 +44,8 @@ pub(super) struct Run {
 
 impl Run {
     #[inline]
-    pub fn new(ticket: Ticket, request: Request, plan: Plan) -> Self {
-        Self { ticket, request, plan, done: 0, round: 0, laid_out: false }
+    pub fn new(ticket: Ticket, request: Request, plan: Plan, sequence: u32) -> Self {
+        Self { ticket, request, plan, call: request.call.descriptor(sequence), done: 0, round: 0, laid_out: false }
     }
 
     /// Even an empty share goes through the rounds once, to compare descriptors.
@@ -66,7 +65,6 @@ impl Lane {
             operands: Operands::new(ranks),
             mapping: Mapping::new(ranks, pids),
             runs: VecDeque::with_capacity(1),
-            sequence: 0,
             streaming_from: crate::executor::sizing::tune("T_STREAM", STREAMING_FROM),
         })
     }
@@ -84,7 +82,7 @@ impl Lane {
     #[inline]
     pub fn advance(&mut self, setting: &Setting, plans: &Plans<Schedule>, turn: &mut Turn) -> Result<()> {
         while let Some(run) = self.runs.front_mut() {
-            let call = run.request.call.descriptor(self.sequence);
+            let call = run.call;
             if self.index == 0 {
                 setting.health.note_call(call);
             }
@@ -129,7 +127,6 @@ impl Lane {
             }
             turn.finish_part(run.ticket);
             turn.moved = true;
-            self.sequence = self.sequence.wrapping_add(1);
             self.runs.pop_front();
         }
         Ok(())

@@ -35,6 +35,8 @@ pub(crate) struct Engine {
     lanes: Vec<Lane>,
     transfers: Transfers,
     turn: Turn,
+    /// The collectives submitted so far.
+    sequence: u32,
     /// Once set, no call that is still open will ever move again.
     given_up: bool,
 }
@@ -78,7 +80,7 @@ impl Engine {
             }
         }
         let turn = Turn { watch: Watch::new(setting.health.clone(), ranks), moved: false, parts: VecDeque::new(), first: 0 };
-        Ok(Self { setting, plans: Plans::new(), lanes, transfers: Transfers::new(ranks), turn, given_up: false })
+        Ok(Self { setting, plans: Plans::new(), lanes, transfers: Transfers::new(ranks), turn, sequence: 0, given_up: false })
     }
 
     pub fn has_route(&self, route: Route) -> bool {
@@ -103,8 +105,9 @@ impl Engine {
         let plan = self.plans.find(&self.setting, &request.call, |schedule| schedule);
         let ticket = self.turn.open(plan.cut.lanes);
         for lane in &mut self.lanes[..plan.cut.lanes] {
-            lane.submit(Run::new(ticket, *request, plan));
+            lane.submit(Run::new(ticket, *request, plan, self.sequence));
         }
+        self.sequence = self.sequence.wrapping_add(1);
         ticket
     }
 
