@@ -37,7 +37,9 @@ class Mover {
 
   // Whether the next slot can move. If so, says from where to where, and how much.
   METHOD bool poll(Pair& theirs, Base (&move)[2], u32& bytes) {
-    if (!loaded_) link_ = transfer_.links[lane_], loaded_ = true;
+    // After a transfer that gave up halfway, the peer would take this one's data for the rest of that one.
+    if (!loaded_) link_ = transfer_.links[lane_], loaded_ = !load_relaxed(&transfer_.state->closed);
+    if (!loaded_) return false;
     bool sends = transfer_.sends;
     if (!(sends ? has_room(link_, link_.depth - 1) : arrived(link_, theirs))) return false;
     move[!sends].start = transfer_.buffer + at_;
