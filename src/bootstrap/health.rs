@@ -94,8 +94,16 @@ impl Health {
 
     /// Fails this rank alone. To its peers it has left, which is an error only if they need it.
     pub fn abort(&self, why: Error) {
+        self.settle(why, Some(Event::Goodbye(Departure::Aborted)));
+        // An earlier failure has kept the goodbye above from going out.
         self.tell(Event::Goodbye(Departure::Aborted));
-        self.settle(why, None);
+    }
+
+    /// Lets a failed rank's calls end without waiting for peers to let go of their buffers.
+    pub(super) fn abandon(&self) {
+        // The node hears of a failure before it is stored, and a call that ended now would find none.
+        self.settle(error!(Aborted, "rank {} has left", self.rank), None);
+        self.status.raise(Abort::Abandon);
     }
 
     /// Reports that a data connection to `peer` has ended, and that all its data was consumed.

@@ -20,7 +20,6 @@ use super::service::{Behind, Door, Reprieve, Service};
 use super::socket::Socket;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::status::Abort;
 
 /// How long a rank that has left goes on trying to tell neighbours that are late or stopped.
 const LINGER: Duration = Duration::from_secs(5);
@@ -177,7 +176,7 @@ impl Node {
             match action {
                 Action::Send(peer, news) => self.send(peer, news.into()),
                 Action::Fail(error) => _ = self.health.settle(error, None),
-                Action::Abandon => self.health.status().raise(Abort::Abandon),
+                Action::Abandon => self.health.abandon(),
                 Action::Drained(peer, error) => self.health.deliver(|mailbox| {
                     mailbox.unlinked.remove(&peer);
                     mailbox.gone.insert(peer, error);
