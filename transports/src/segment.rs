@@ -6,7 +6,7 @@ use std::ptr::{NonNull, null_mut};
 
 use convoke_proxy::fault;
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 /// A mapping of whole pages. Nothing names it in any file system, so nothing is left after a kill.
 #[derive(Debug)]
@@ -21,12 +21,16 @@ unsafe impl Send for Segment {}
 unsafe impl Sync for Segment {}
 
 impl Segment {
-    /// At least `len` bytes for this process alone.
+    /// At least `len` bytes for this process alone: a forked child finds zeros.
     pub fn private(len: usize) -> io::Result<Self> {
         let len = whole_pages(len);
         fault::point("mmap")?;
         // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
         let start = unsafe { mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        // Otherwise the first write after a fork may move this process to a copy of a page that a GPU has
+        // pinned. A kernel too old for the advice leaves that to the GPU's driver.
+        // SAFETY: the advice changes nothing in this process.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxWipeOnFork) };
         Ok(Self::adopt(start.cast(), len))
     }
 
