@@ -31,5 +31,5 @@ pub use epoch::{Epoch, Refused};
 pub use fd::Fd;
 pub use gate::{Gated, LoadError, Lookup, Symbols};
 pub use per_process::PerProcess;
-pub use proxy::{Proxy, Stop, spawn};
+pub use proxy::{Proxy, Stop, any_call_in_flight, spawn};
 pub use warm_up::warm_up;

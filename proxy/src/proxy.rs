@@ -112,6 +112,11 @@ impl Proxy {
     }
 }
 
+/// The name of a driver call that some proxy is in.
+pub fn any_call_in_flight() -> Option<&'static str> {
+    PROXIES.get().lock().iter().find_map(|proxy| proxy.call())
+}
+
 /// What a proxy, its owner and the barrier share.
 pub(crate) struct Shared {
     pub(crate) name: String,

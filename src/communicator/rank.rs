@@ -104,12 +104,16 @@ impl Rank {
         self.epoch.check()?;
         let mut backoff = Backoff::default();
         match &self.executor {
-            Executor::Host(host) => {
-                while host.advance() != Pace::Idle {
-                    backoff.rest(LONGEST_SLEEP);
+            Executor::Host(host) => loop {
+                match host.advance() {
+                    Pace::Idle => break,
+                    Pace::Waiting => _ = backoff.rest(LONGEST_SLEEP),
+                    Pace::Moved => backoff = Backoff::default(),
                 }
-            }
+            },
             Executor::Gpu(launcher) => {
+                // The wait for graphs covers every kernel on the device, which an abort must not wait for.
+                self.health().check()?;
                 let replayer = launcher.lock().replayer();
                 replayer.map_or(Ok(()), |gpu| gpu.synchronize_device())?;
                 while self.health().check().is_ok() && !launcher.lock().is_idle()? {

@@ -17,6 +17,10 @@ use crate::error::{Error, Result, error};
 /// How often a waiting caller looks at the deadline, and at whether its process is ending.
 const LOOK: Duration = Duration::from_millis(20);
 
+/// Ranks take turns to open a runtime or a GPU, so one may be stuck behind another's driver call. That is
+/// assumed this long after the deadline, when a wait for a peer would have given its own verdict.
+const BEHIND_ANOTHER: Duration = Duration::from_secs(3);
+
 /// A rank on its way to being a [`Communicator`]. Dropping it calls the start off.
 pub(crate) struct Starting {
     errand: Errand<Option<Communicator>>,
@@ -128,7 +132,9 @@ impl<T: Send + 'static> Errand<T> {
             Ok(outcome) => Some(outcome),
             Err(RecvTimeoutError::Disconnected) => Some(Err(error!(Internal, "the start-up of {} panicked", self.who))),
             Err(RecvTimeoutError::Timeout) => {
-                let call = self.proxy.call_in_flight().filter(|_| Instant::now() >= self.deadline)?;
+                let overdue = Instant::now().checked_duration_since(self.deadline)?;
+                let ahead = || convoke_proxy::any_call_in_flight().filter(|_| overdue >= BEHIND_ANOTHER);
+                let call = self.proxy.call_in_flight().or_else(ahead)?;
                 Some(Err(error!(Timeout, "{} is stuck in {call} at the deadline of start-up (CONVOKE_TIMEOUT)", self.who)))
             }
         }

@@ -24,6 +24,7 @@ use super::{Paths, Setting};
 use crate::device::gpu::{Activity, Coherence, Gpu, Memory, RawStream};
 use crate::error::Result;
 use crate::request::Route;
+use crate::status::Abort;
 
 /// One GPU rank's device memory and plans.
 pub(crate) struct Launcher {
@@ -118,6 +119,13 @@ impl Launcher {
     fn route_offset(&self, route: Route) -> usize {
         let sizing = &self.setting.sizing;
         STATE_BYTES + (sizing.lanes * self.peers.len() + route.index() * sizing.transfer_lanes) * size_of::<Link>()
+    }
+}
+
+impl Drop for Launcher {
+    /// A graph may be replayed before the driver proxy has closed the rank, and at exit that never happens.
+    fn drop(&mut self) {
+        self.setting.health.status().raise(Abort::Stop);
     }
 }
 
