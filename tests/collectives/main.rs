@@ -1,0 +1,21 @@
+//! Every call gives the bits of an independent reference, in every set-up.
+//!
+//! [`cases`] says what is called, [`call`] and [`number`] what must come out, [`setup`] where the ranks are.
+//! The cases are seeded; `CONVOKE_TEST_SEED` picks others.
+//!
+//! The tests whose names start with `real_gpu` need nothing but this executable and a GPU.
+#![allow(clippy::disallowed_methods, reason = "ranks are threads of the test")]
+
+mod call;
+mod cases;
+mod driver;
+mod image;
+mod number;
+mod properties;
+mod random;
+mod real_gpu;
+mod setup;
+mod setups;
+mod station;
+#[path = "../support/mod.rs"]
+mod support;

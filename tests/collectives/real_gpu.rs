@@ -1,0 +1,40 @@
+//! The cases on whatever GPUs the machine has. Ranks share one if there are too few.
+//!
+//! Processes on one GPU take turns of milliseconds, so those set-ups get few cases.
+
+use convoke::Transport::{PeerMemory, SharedMemory, Tcp};
+
+use crate::cases::{Cases, Scope};
+use crate::setup::Drive::{Group, Processes, SharedStream, Threads};
+use crate::setup::Setup;
+use crate::setups::all_cases_hold;
+
+/// Several slices on each of a real GPU's lanes.
+const HUGE: usize = 14 << 20;
+
+all_cases_hold! {
+    on_one_rank: Setup::new(Threads, "0", &[]).real().thinned(3);
+    on_two_threads: Setup::new(Threads, "01", &[PeerMemory]).real().up_to(HUGE);
+    on_three_threads: Setup::new(Threads, "012", &[PeerMemory]).real().up_to(HUGE);
+    on_eight_threads: Setup::new(Threads, "01234567", &[PeerMemory]).real().thinned(3);
+    on_threads_without_zero_copy: Setup::new(Threads, "012", &[PeerMemory]).real().with("CONVOKE_ZERO_COPY", "0").up_to(HUGE);
+    on_threads_through_pinned_memory: Setup::new(Threads, "012", &[SharedMemory]).real().with("NCCL_P2P_DISABLE", "1").thinned(3);
+    on_ranks_in_a_group: Setup::new(Group, "0123", &[PeerMemory]).real().thinned(4);
+    on_ranks_that_share_a_stream: Setup::new(SharedStream, "000", &[PeerMemory]).real().thinned(4);
+    on_processes: Setup::new(Processes, "01", &[PeerMemory]).real().up_to(HUGE);
+    on_mixed_threads: Setup::new(Threads, "0h1", &[PeerMemory, SharedMemory]).real().thinned(3);
+    on_mixed_processes: Setup::new(Processes, "h0h", &[SharedMemory]).real().thinned(3);
+    across_hosts: Setup::new(Processes, "012", &[PeerMemory, Tcp]).real().on_hosts("aba").thinned(12);
+    across_mixed_hosts: Setup::new(Processes, "0hhh", &[SharedMemory, Tcp]).real().on_hosts("abac").thinned(4);
+    reproducibly_across_hosts: Setup::new(Processes, "h0h", &[SharedMemory, Tcp]).real().on_hosts("abb").reproducible().thinned(4);
+}
+
+/// No kernel here waits for another, so a tool that runs one at a time can watch, such as
+/// `compute-sanitizer --target-processes all`.
+#[test]
+fn in_kernels_that_need_not_overlap() {
+    let setup = Setup::new(SharedStream, "000", &[PeerMemory]).real();
+    let mut batches = Cases::all(setup.ranks(), Scope { thinning: 12, ..setup.scope });
+    batches.retain(|batch| batch.manner != crate::cases::Manner::TwoStreams);
+    setup.check(&batches);
+}
