@@ -30,6 +30,6 @@ pub use barrier::{Drain, Stuck, on_drain, shutdown};
 pub use epoch::{Epoch, Refused};
 pub use fd::Fd;
 pub use gate::{Gated, LoadError, Lookup, Symbols};
-pub use per_process::PerProcess;
+pub use per_process::{ForkLocal, PerProcess};
 pub use proxy::{Proxy, Stop, any_call_in_flight, spawn};
 pub use warm_up::warm_up;

@@ -52,19 +52,24 @@ pub(crate) fn release_all() -> usize {
     count
 }
 
-/// A static that starts from its default in every process.
-pub(crate) struct ForkLocal<T> {
+/// A static that starts from its default in every process. Unlike a [`PerProcess`] it takes no lock, and
+/// outlasts a shutdown.
+pub struct ForkLocal<T> {
     /// Null, or a leaked box.
     current: AtomicPtr<(Epoch, T)>,
     shares: PhantomData<T>,
 }
 
 impl<T: Default> ForkLocal<T> {
-    pub(crate) const fn new() -> Self {
+    /// No value yet.
+    #[expect(clippy::new_without_default, reason = "only of use as a static")]
+    pub const fn new() -> Self {
         Self { current: AtomicPtr::new(ptr::null_mut()), shares: PhantomData }
     }
 
-    pub(crate) fn get(&self) -> &T {
+    /// This process's value.
+    #[inline]
+    pub fn get(&self) -> &T {
         loop {
             // Acquire pairs with the exchange below, which publishes the box.
             let seen = self.current.load(Acquire);

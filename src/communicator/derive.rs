@@ -1,18 +1,36 @@
-//! New communicators from an old one: split and shrink.
+//! New communicators from an old one: split, shrink and grow.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_bytes::ByteArray;
+
 use super::Communicator;
 use super::rank::Rank;
 use super::start::{Starting, equip};
-use crate::bootstrap::Health;
+use crate::bootstrap::{Health, Member, UniqueId};
 use crate::config::Config;
 use crate::error::{Result, error};
 
-/// How many communicators each list of old ranks has formed. Only its members count, so they agree.
+/// What a rank keeps for the sake of the communicators that are made from it.
 #[derive(Default)]
-pub(super) struct Children(HashMap<Vec<usize>, u64>);
+pub(super) struct Children {
+    /// How many communicators each list of old ranks has formed. Only its members count, so they agree.
+    formed: HashMap<Vec<usize>, u64>,
+    /// Disconnects when the latest child's [`Turn`] ends.
+    latest: Option<Receiver<()>>,
+    is_revoked: bool,
+}
+
+/// A child's use of its parent. Children start side by side, but take turns in the order of the calls, which is
+/// the same on all ranks.
+struct Turn {
+    parent: Arc<Rank>,
+    _lasts: Sender<()>,
+}
 
 impl Communicator {
     /// Divides the ranks by `color` into new communicators, ordered by `key` and then by old rank.
@@ -28,15 +46,17 @@ impl Communicator {
     }
 
     pub(crate) fn start_split(&self, color: Option<u32>, key: i32, config: Config) -> Result<Starting> {
-        self.status()?;
-        let parent = Arc::clone(&self.rank);
-        Starting::new(format!("rank {}", self.rank()), None, config.start_up(), move || {
-            let wishes = parent.member.all_gather(&(color, key))?;
-            let mut members: Vec<_> = (0..wishes.len()).filter(|&rank| color.is_some() && wishes[rank].0 == color).collect();
+        self.status_unless_revoked()?;
+        self.start_child(self.rank(), None, config, move |turn, config| {
+            let wishes = turn.all_gather(&(color, key))?;
+            let mut members: Vec<_> =
+                (0..wishes.len()).filter(|&rank| color.is_some() && wishes[rank].0 == color).collect();
             members.sort_by_key(|&rank| wishes[rank].1);
-            let Some(rank) = members.iter().position(|&rank| rank == parent.setting.rank) else { return Ok(None) };
+            let Some(rank) = members.iter().position(|&rank| rank == turn.parent.setting.rank) else {
+                return Ok(None);
+            };
             let health = Health::new(rank, members.len())?;
-            derive(parent, members, config, health).map(Some)
+            turn.derive(members, config, health).map(Some)
         })
     }
 
@@ -44,20 +64,123 @@ impl Communicator {
         self.rank.epoch.check()?;
         let (me, ranks) = (self.rank(), self.ranks());
         if let Some(rank) = excluded.iter().find(|&&rank| rank >= ranks) {
-            return Err(error!(InvalidArgument, "cannot exclude rank {rank}: the ranks go from 0 to {}", ranks - 1));
+            return Err(error!(
+                InvalidArgument,
+                "cannot exclude rank {rank}: the ranks go from 0 to {}",
+                ranks - 1
+            ));
         }
         let members: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
-        let rank = members.binary_search(&me).map_err(|_| error!(InvalidArgument, "rank {me} is excluded, so it must not call shrink"))?;
-        let (parent, health) = (Arc::clone(&self.rank), Health::new(rank, members.len())?);
-        Starting::new(format!("rank {rank}"), Some(health.clone()), config.start_up(), move || {
-            derive(parent, members, config, health).map(Some)
+        let rank = members
+            .binary_search(&me)
+            .map_err(|_| error!(InvalidArgument, "rank {me} is excluded, so it must not call shrink"))?;
+        let health = Health::new(rank, members.len())?;
+        self.start_child(rank, Some(health.clone()), config, move |turn, config| {
+            turn.derive(members, config, health).map(Some)
+        })
+    }
+
+    /// Starts a communicator of `ranks`, in which the old ranks keep their numbers. All of them call it, and
+    /// at least one gives the `id` with which the new ranks join.
+    pub(crate) fn start_grow(&self, id: Option<UniqueId>, ranks: usize, config: Config) -> Result<Starting> {
+        self.status_unless_revoked()?;
+        let (rank, device) = (self.rank(), self.device());
+        if ranks <= self.ranks() {
+            return Err(error!(
+                InvalidArgument,
+                "a communicator of {} ranks cannot grow to {ranks}",
+                self.ranks()
+            ));
+        }
+        let health = Health::new(rank, ranks)?;
+        self.start_child(rank, Some(health.clone()), config, move |turn, config| {
+            let ids = turn.all_gather(&id.map(|id| ByteArray::new(id.to_bytes())))?;
+            drop(turn);
+            let id = ids
+                .into_iter()
+                .flatten()
+                .next()
+                .ok_or_else(|| error!(InvalidArgument, "no rank gave an id to grow with"))?;
+            let member =
+                Member::join(&UniqueId::from_bytes(*id)?, rank, ranks, &config, Vec::new(), health.clone())?;
+            equip(member, device, config, health).map(Some)
+        })
+    }
+
+    /// As [`abort`](Self::abort), but ranks that have all revoked can still split and grow.
+    pub(crate) fn revoke(&self) {
+        if !self.rank.epoch.is_inherited() {
+            self.rank.children.lock().is_revoked = true;
+            self.rank.health().abort(error!(Aborted, "the communicator of rank {} was revoked", self.rank()));
+            self.abort();
+        }
+    }
+
+    /// As [`status`](Self::status), but a revoked communicator has not failed.
+    pub(crate) fn status_unless_revoked(&self) -> Result<()> {
+        self.rank.epoch.check()?;
+        self.status().or_else(|error| if self.rank.children.lock().is_revoked { Ok(()) } else { Err(error) })
+    }
+
+    /// Whether a child that is starting still needs this communicator.
+    pub(crate) fn is_deriving(&self) -> bool {
+        self.rank
+            .children
+            .lock()
+            .latest
+            .as_ref()
+            .is_some_and(|turn| turn.try_recv() == Err(TryRecvError::Empty))
+    }
+
+    /// Runs `work` on a proxy, after the turns of earlier children.
+    fn start_child(
+        &self,
+        rank: usize,
+        health: Option<Arc<Health>>,
+        config: Config,
+        work: impl FnOnce(Turn, Config) -> Result<Option<Self>> + Send + 'static,
+    ) -> Result<Starting> {
+        let (_lasts, ends) = crossbeam_channel::bounded(0);
+        let (turn, earlier) =
+            (Turn { parent: Arc::clone(&self.rank), _lasts }, self.rank.children.lock().latest.replace(ends));
+        Starting::new(format!("rank {rank}"), health, config.start_up(), move || {
+            // Whatever a turn waits for has a deadline.
+            let _ = earlier.map(|turn| turn.recv());
+            work(turn, config)
         })
     }
 }
 
-fn derive(parent: Arc<Rank>, members: Vec<usize>, config: Config, health: Arc<Health>) -> Result<Communicator> {
-    let earlier = *parent.children.lock().0.entry(members.clone()).and_modify(|count| *count += 1).or_default();
-    let (member, device) = (parent.member.derive(&members, earlier, &config, health.clone())?, parent.device);
-    drop(parent);
-    equip(member, device, config, health)
+impl Turn {
+    fn all_gather<T: Serialize + DeserializeOwned>(&self, mine: &T) -> Result<Vec<T>> {
+        let Rank { member, config, children, .. } = &*self.parent;
+        if !children.lock().is_revoked {
+            return member.all_gather(mine);
+        }
+        // The parent's links carry nothing any more, so the same ranks meet anew.
+        let all: Vec<_> = (0..member.peers().len()).collect();
+        let health = Health::new(member.rank(), all.len())?;
+        member.derive(&all, self.count(&all), config, health)?.all_gather(mine)
+    }
+
+    fn derive(self, members: Vec<usize>, config: Config, health: Arc<Health>) -> Result<Communicator> {
+        let (earlier, parent) = (self.count(&members), self.parent.clone());
+        drop(self);
+        let (member, device) =
+            (parent.member.derive(&members, earlier, &config, health.clone())?, parent.device);
+        drop(parent);
+        equip(member, device, config, health)
+    }
+
+    /// Counts one more meeting of `members`, and returns the number of earlier ones.
+    fn count(&self, members: &[usize]) -> u64 {
+        *self
+            .parent
+            .children
+            .lock()
+            .formed
+            .entry(members.to_vec())
+            .and_modify(|count| *count += 1)
+            .or_default()
+    }
 }

@@ -1,0 +1,67 @@
+/* What convoke offers beyond NCCL. The rules at the top of nccl.h hold here too. */
+
+#ifndef CONVOKE_H_
+#define CONVOKE_H_
+
+#include "nccl.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* convoke's own version, such as "0.1.0". */
+const char *convokeGetVersion(void);
+
+/* ---- Starting and ending ---------------------------------------------------------------------------- */
+
+/* As ncclCommInitRankConfig, with two settings that override the environment's:
+ *   device     "host", "cuda:N" or "hip:N". Null chooses as ncclCommInitRank does.
+ *   timeoutMs  The deadline for start-up and for each wait on a peer. 0 leaves it to CONVOKE_TIMEOUT. */
+ncclResult_t convokeCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank, const char *device,
+                                 uint64_t timeoutMs, ncclConfig_t *config);
+
+/* This process's place in the job that mpirun, torchrun or Slurm started, and an id that all its processes
+ * get alike. `localRank` counts the ranks of this host. With no launcher it is rank 0 of 1. */
+ncclResult_t convokeGetLaunch(int *rank, int *nranks, int *localRank, ncclUniqueId *uniqueId);
+
+/* Aborts every communicator, ends convoke's threads and frees what it holds, but for the memory of
+ * ncclMemAlloc. Destroying an old handle still succeeds, and a new start-up works. Exit needs no such call. */
+ncclResult_t convokeShutdown(void);
+
+/* ---- Collectives ------------------------------------------------------------------------------------ */
+
+/* Operators for any reduction of an integer type. */
+#define convokeBitAnd ((ncclRedOp_t)0x70000000)
+#define convokeBitOr ((ncclRedOp_t)0x70000001)
+#define convokeBitXor ((ncclRedOp_t)0x70000002)
+
+/* No rank gets past it before all have reached it. */
+ncclResult_t convokeBarrier(ncclComm_t comm, void *stream);
+
+/* All-gather and reduce-scatter in which rank r's block has counts[r] elements. Blocks lie end to end.
+ * `counts` is in host memory, is the same on all ranks, and is read at once. */
+ncclResult_t convokeAllGatherv(const void *sendbuff, void *recvbuff, const size_t counts[],
+                               ncclDataType_t datatype, ncclComm_t comm, void *stream);
+ncclResult_t convokeReduceScatterv(const void *sendbuff, void *recvbuff, const size_t counts[],
+                                   ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm, void *stream);
+
+/* ---- Host calls that do not block ------------------------------------------------------------------- */
+
+/* The calls of one group, running in the background. Null stands for calls that have ended well. */
+typedef struct convokeRequest *convokeRequest_t;
+
+/* As ncclGroupEnd, but host ranks' calls go on after it returns. The end of an inner group gives null. */
+ncclResult_t convokeGroupEndAsync(convokeRequest_t *request);
+
+/* Never blocks. Sets `*done` to 1 if convokeRequestWait would return at once, and to 0 if not. */
+ncclResult_t convokeRequestTest(convokeRequest_t request, int *done);
+
+/* Waits for the calls, frees the request and returns their first error. Call it once for each request, from
+ * any thread. ncclCommAbort releases it. */
+ncclResult_t convokeRequestWait(convokeRequest_t request);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

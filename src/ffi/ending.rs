@@ -1,0 +1,54 @@
+//! The functions that end communicators, and the library.
+
+use std::ffi::c_int;
+
+use super::boundary::{export, extend};
+use super::comm::{COMMS, Comm};
+use super::group::REQUESTS;
+use super::table::Handle;
+use crate::error::{Result, error};
+
+export!(
+    fn ncclCommFinalize(comm: Handle) -> Result<()> {
+        COMMS.get(comm)?.finalize()
+    }
+
+    /// A failure is not this function's to report: the communicator is gone either way.
+    fn ncclCommDestroy(comm: Handle) -> Result<()> {
+        end(comm, |comm| drop(comm.stop_starting().map(|communicator| communicator.synchronize())))
+    }
+
+    fn ncclCommAbort(comm: Handle) -> Result<()> {
+        end(comm, Comm::abort)
+    }
+
+    fn ncclCommRevoke(comm: Handle, flags: c_int) -> Result<()> {
+        let comm = COMMS.get(comm)?;
+        if flags != 0 {
+            return Err(error!(InvalidArgument, "revokeFlags is {flags}; it must be NCCL_REVOKE_DEFAULT"));
+        }
+        comm.working()?.revoke();
+        Ok(())
+    }
+);
+
+extend!(
+    fn convokeShutdown() -> Result<()> {
+        let comms = COMMS.sweep();
+        // Dropping a request or a communicator waits for its calls, so all are released first.
+        comms.iter().for_each(|comm| comm.abort());
+        drop((REQUESTS.sweep(), comms));
+        convoke_proxy::shutdown().map_err(|stuck| error!(Timeout, "cannot shut down: {stuck}"))
+    }
+);
+
+/// The handle stays good while `ending` runs, so that an abort can release a destroy.
+fn end(handle: Handle, ending: impl FnOnce(&Comm)) -> Result<()> {
+    // Destructors run in forked children and after a shutdown too, and some treat an error as fatal.
+    if handle == Handle::NULL || COMMS.bereaved(handle).is_some() {
+        return Ok(());
+    }
+    ending(&*COMMS.get(handle)?);
+    COMMS.remove(handle);
+    Ok(())
+}

@@ -1,0 +1,189 @@
+//! Each thread's open group, through which every call and every start-up passes, and requests: groups that
+//! have ended without waiting.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::boundary::{Code, export, extend};
+use super::comm::Comm;
+use super::pointer::{Out, Stream};
+use super::table::{Handle, Table};
+use crate::communicator::Communicator;
+use crate::device::Device;
+use crate::error::{Error, Result, error};
+use crate::group::{Group, Pending};
+use crate::request::Request;
+
+/// A request is empty once its outcome has been taken.
+pub(super) static REQUESTS: Table<Mutex<Option<Pending>>> = Table::new("request");
+
+thread_local! {
+    /// With no destructor it is still there for exit handlers. Between groups it owns nothing.
+    static OPEN: RefCell<ManuallyDrop<Option<Open>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+}
+
+#[derive(Default)]
+struct Open {
+    depth: usize,
+    calls: Group,
+    /// The start-ups that the end waits for.
+    awaited: Vec<Arc<Comm>>,
+    /// Those of non-blocking communicators.
+    unawaited: Vec<Arc<Comm>>,
+    /// The first error, which cancels the whole group.
+    error: Option<Error>,
+}
+
+export!(
+    fn ncclGroupStart() -> Result<()> {
+        OPEN.with_borrow_mut(|open| open.get_or_insert_default().depth += 1);
+        Ok(())
+    }
+
+    fn ncclGroupEnd() -> Result<Code> {
+        let Some(mut open) = close()? else { return Ok(Code::Success) };
+        open.start_up()?;
+        open.calls.run()?;
+        Ok(if open.unawaited.is_empty() { Code::Success } else { Code::InProgress })
+    }
+
+    /// It ends the group as NCCL's does, so that the thread can go on.
+    fn ncclGroupSimulateEnd(_info: usize) -> Result<()> {
+        cancel(error!(
+            InvalidUsage,
+            "convoke does not offer ncclGroupSimulateEnd: it makes no estimates of time"
+        ))
+    }
+);
+
+extend!(
+    fn convokeGroupEndAsync(request: Out<Handle>) -> Result<()> {
+        let place = match request.place("request") {
+            Ok(place) => place,
+            Err(error) => return cancel(error),
+        };
+        place.set(Handle::NULL);
+        let Some(mut open) = close()? else { return Ok(()) };
+        open.start_up()?;
+        place.set(REQUESTS.insert(Arc::new(Mutex::new(Some(open.calls.start()?))))?);
+        Ok(())
+    }
+
+    fn convokeRequestTest(request: Handle, done: Out<c_int>) -> Result<()> {
+        let place = done.place("done")?;
+        let is_done = |pending: Arc<Mutex<Option<Pending>>>| {
+            // Whoever has the lock is waiting for it.
+            pending.try_lock().is_some_and(|mut pending| pending.as_mut().is_none_or(Pending::is_done))
+        };
+        place.set((request == Handle::NULL || is_done(REQUESTS.get(request)?)).into());
+        Ok(())
+    }
+
+    fn convokeRequestWait(request: Handle) -> Result<()> {
+        if request == Handle::NULL {
+            return Ok(());
+        }
+        let pending = REQUESTS.get(request)?;
+        let mut pending = pending.lock();
+        let outcome = pending.take().map(Pending::wait);
+        REQUESTS.remove(request);
+        outcome.unwrap_or_else(|| Err(error!(InvalidUsage, "another thread has waited for this request")))
+    }
+);
+
+/// Runs a function that belongs to the open group, if there is one. Its error is then the group's too.
+#[inline]
+pub(super) fn take_part<T>(function: impl FnOnce() -> Result<T>) -> Result<T> {
+    function().inspect_err(spoil)
+}
+
+/// Adds a call to the open group, or makes it now.
+///
+/// # Safety
+/// As for [`Communicator::submit`].
+#[inline]
+pub(super) unsafe fn submit(communicator: &Communicator, request: Request, stream: Stream) -> Result<()> {
+    check_stream(communicator, stream)?;
+    // SAFETY: passed on from the caller.
+    let pushed = with_open(|open| unsafe { open.calls.push(communicator, request, stream.raw()) });
+    // SAFETY: as above.
+    pushed.unwrap_or_else(|| unsafe { communicator.submit(request, stream.raw()) })
+}
+
+/// As [`submit`], for calls that must start together.
+///
+/// # Safety
+/// As for [`Communicator::submit`].
+pub(super) unsafe fn submit_all(
+    communicator: &Communicator,
+    requests: &[Request],
+    stream: Stream,
+) -> Result<()> {
+    check_stream(communicator, stream)?;
+    // SAFETY: passed on from the caller.
+    let push = |group: &mut Group| {
+        requests.iter().try_for_each(|&call| unsafe { group.push(communicator, call, stream.raw()) })
+    };
+    with_open(|open| push(&mut open.calls)).unwrap_or_else(|| {
+        let mut group = Group::new();
+        push(&mut group).and_then(|()| group.run())
+    })
+}
+
+/// Leaves a start-up to the open group. False if there is none.
+pub(super) fn adopt(comm: &Arc<Comm>, waits: bool) -> bool {
+    with_open(|open| if waits { &mut open.awaited } else { &mut open.unawaited }.push(comm.clone())).is_some()
+}
+
+impl Open {
+    /// Gives the group's error, or waits for its start-ups.
+    fn start_up(&mut self) -> Result<()> {
+        let Some(error) = self.error.take() else { return Comm::wait_for_all(&self.awaited) };
+        self.awaited.iter().chain(&self.unawaited).for_each(|comm| comm.abort());
+        Err(error)
+    }
+}
+
+/// Ends one level, and gives the group if that was the outermost.
+fn close() -> Result<Option<Open>> {
+    OPEN.with_borrow_mut(|open| {
+        open.as_mut().ok_or_else(|| error!(InvalidUsage, "this thread has no open group to end"))?.depth -= 1;
+        Ok(open.take_if(|open| open.depth == 0))
+    })
+}
+
+/// Ends one level with `error`, which none of the group's calls survives.
+fn cancel(error: Error) -> Result<()> {
+    spoil(&error);
+    if let Ok(Some(mut open)) = close() {
+        open.start_up()?;
+    }
+    Err(error)
+}
+
+#[cold]
+fn spoil(error: &Error) {
+    with_open(|open| open.error = open.error.take().or_else(|| Some(error.clone())));
+}
+
+#[inline]
+fn with_open<T>(change: impl FnOnce(&mut Open) -> T) -> Option<T> {
+    OPEN.with_borrow_mut(|open| open.as_mut().map(change))
+}
+
+/// A stream is the sign of buffers on a GPU, which a host rank would crash on.
+#[inline]
+fn check_stream(communicator: &Communicator, stream: Stream) -> Result<()> {
+    if communicator.device() == Device::Host && !stream.raw().is_null() {
+        let rank = communicator.rank();
+        return Err(error!(
+            InvalidArgument,
+            "rank {rank} is a host rank, so its stream must be null (see CONVOKE_DEVICE)"
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! `ncclDataType_t` and `ncclRedOp_t`, with the operators that a caller makes: pre-multiplied sums.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use super::boundary::export;
+use super::comm::COMMS;
+use super::pointer::{Buffer, Out};
+use super::table::Handle;
+use crate::error::{Error, Result, error};
+use crate::number::{DataType, Op};
+use crate::request::{Request, Scalar};
+
+/// `convokeBitAnd`, which the other two follow. It is far from NCCL's values and from those that we deal out.
+const BITWISE: c_int = 0x7000_0000;
+/// Pre-multiplied sums are numbered from here to twice this, across communicators, so that one that is
+/// stale or on the wrong communicator is noticed.
+const PREMULTIPLIED: u32 = 1 << 29;
+
+/// One communicator's pre-multiplied sums.
+#[derive(Default)]
+pub(super) struct Operators(Mutex<HashMap<c_int, Premultiplied>>);
+
+#[derive(Clone, Copy)]
+struct Premultiplied {
+    data_type: DataType,
+    scalar: Scalar,
+}
+
+// SAFETY: the scalar's address is only carried; the call that reads it is where a caller vouches for it.
+unsafe impl Send for Premultiplied {}
+
+export!(
+    fn ncclRedOpCreatePreMulSum(
+        op: Out<c_int>,
+        scalar: Buffer,
+        datatype: c_int,
+        residence: c_int,
+        comm: Handle,
+    ) -> Result<()> {
+        /// Relaxed: the numbers only need to differ.
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let (comm, place, data_type) = (COMMS.get(comm)?, op.place("op")?, data_type(datatype)?);
+        let scalar = match residence {
+            _ if scalar.address().is_null() => return Err(error!(InvalidArgument, "scalar is null")),
+            0 => Scalar::At(scalar.address()),
+            1 => {
+                let mut value = [0; 8];
+                value[..data_type.size()]
+                    .copy_from_slice(&scalar.on_host().read_all("scalar", data_type.size())?);
+                Scalar::Value(value)
+            }
+            _ => return Err(error!(InvalidArgument, "{residence} is not an ncclScalarResidence_t")),
+        };
+        let op = (PREMULTIPLIED + MADE.fetch_add(1, Relaxed) % PREMULTIPLIED) as c_int;
+        comm.operators.0.lock().insert(op, Premultiplied { data_type, scalar });
+        place.set(op);
+        Ok(())
+    }
+
+    fn ncclRedOpDestroy(op: c_int, comm: Handle) -> Result<()> {
+        let removed = COMMS.get(comm)?.operators.0.lock().remove(&op);
+        removed.map(drop).ok_or_else(|| unknown(op))
+    }
+);
+
+impl Operators {
+    /// What `op` means on `data_type`.
+    #[inline]
+    pub fn resolve(&self, op: c_int, data_type: DataType) -> Result<Reduction> {
+        let plain = |op| Ok(Reduction { op, scalar: None });
+        match op {
+            0..5 => plain(Op::ALL[op as usize]),
+            BITWISE.. if op - BITWISE < 3 => plain([Op::And, Op::Or, Op::Xor][(op - BITWISE) as usize]),
+            _ => match self.0.lock().get(&op).ok_or_else(|| unknown(op))? {
+                made if made.data_type == data_type => {
+                    Ok(Reduction { op: Op::Sum, scalar: Some(made.scalar) })
+                }
+                made => Err(error!(
+                    InvalidArgument,
+                    "the pre-multiplied sum was made for {}, not {data_type}", made.data_type
+                )),
+            },
+        }
+    }
+}
+
+/// An `ncclRedOp_t` in the terms of a [`Request`].
+#[derive(Clone, Copy)]
+pub(super) struct Reduction {
+    pub op: Op,
+    scalar: Option<Scalar>,
+}
+
+impl Reduction {
+    /// Completes a request that was made with [`op`](Self::op).
+    #[inline]
+    pub fn scale(self, request: Request) -> Request {
+        self.scalar.map_or(request, |scalar| request.premultiplied(scalar))
+    }
+}
+
+#[inline]
+pub(super) fn data_type(value: c_int) -> Result<DataType> {
+    let found = usize::try_from(value).ok().and_then(|index| DataType::ALL.get(index));
+    found.copied().ok_or_else(|| error!(InvalidArgument, "{value} is not an ncclDataType_t"))
+}
+
+#[cold]
+fn unknown(op: c_int) -> Error {
+    error!(InvalidArgument, "the operator {op} is not a pre-multiplied sum of this communicator's")
+}

@@ -1,0 +1,82 @@
+//! The functions that ask and change nothing.
+
+use std::ffi::{c_char, c_int};
+use std::time::Duration;
+
+use super::boundary::{self, Code, export, extend};
+use super::comm::{COMMS, Comm};
+use super::last_error;
+use super::pointer::Out;
+use super::table::Handle;
+use crate::communicator::Communicator;
+use crate::device::Device;
+use crate::error::Result;
+use crate::logging;
+
+/// Clients choose features by the version. 2.27.7 is the last one that promises no device-side API.
+const VERSION: c_int = 22707;
+
+export!(
+    fn ncclGetVersion(version: Out<c_int>) -> Result<()> {
+        version.place("version").map(|place| place.set(VERSION))
+    }
+
+    fn ncclGetErrorString(code: c_int) -> Result<*const c_char> {
+        Ok(boundary::describe(code).as_ptr())
+    }
+
+    /// A failed communicator's first cause, else the process's latest error.
+    fn ncclGetLastError(comm: Handle) -> Result<*const c_char> {
+        let failure = COMMS.get(comm).ok().and_then(|comm| state(&comm).err());
+        Ok(failure.map_or_else(last_error::latest, |error| last_error::record(&error)))
+    }
+
+    fn ncclCommGetAsyncError(comm: Handle, result: Out<Code>) -> Result<()> {
+        let (comm, place) = (COMMS.get(comm)?, result.place("asyncError")?);
+        place.set(state(&comm).unwrap_or_else(|error| boundary::report(&error)));
+        Ok(())
+    }
+
+    fn ncclCommCount(comm: Handle, count: Out<c_int>) -> Result<()> {
+        ask(comm, count, "count", |communicator| communicator.ranks() as c_int)
+    }
+
+    fn ncclCommUserRank(comm: Handle, rank: Out<c_int>) -> Result<()> {
+        ask(comm, rank, "rank", |communicator| communicator.rank() as c_int)
+    }
+
+    fn ncclCommCuDevice(comm: Handle, device: Out<c_int>) -> Result<()> {
+        ask(comm, device, "device", |communicator| match communicator.device() {
+            Device::Host => -1,
+            Device::Cuda(number) | Device::Hip(number) => number as c_int,
+        })
+    }
+
+    fn ncclResetDebugInit() -> Result<()> {
+        logging::reload();
+        Ok(())
+    }
+);
+
+extend!(
+    fn convokeGetVersion() -> Result<*const c_char> {
+        Ok(concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast())
+    }
+);
+
+/// Never blocks.
+fn state(comm: &Comm) -> Result<Code> {
+    if comm.poll(Duration::ZERO).is_none() {
+        return Ok(Code::InProgress);
+    }
+    let communicator = comm.communicator()?;
+    // Clients wait for a revoked communicator to report success before they go on with its child.
+    communicator.status_unless_revoked()?;
+    Ok(if !comm.blocking && communicator.is_deriving() { Code::InProgress } else { Code::Success })
+}
+
+fn ask(comm: Handle, out: Out<c_int>, name: &str, answer: impl FnOnce(&Communicator) -> c_int) -> Result<()> {
+    let comm = COMMS.get(comm)?;
+    out.place(name)?.set(answer(comm.communicator()?));
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! Registration of buffers, which is local, and of windows, which all ranks do together.
+//!
+//! Releasing either works in any state of the communicator: clients do so just before they abort it.
+
+use std::ffi::c_int;
+
+use parking_lot::Mutex;
+
+use super::boundary::export;
+use super::comm::COMMS;
+use super::pointer::{Buffer, Out};
+use super::table::Handle;
+use crate::error::{Error, Result, error};
+
+/// One communicator's windows.
+#[derive(Default)]
+pub(super) struct Windows(Mutex<Vec<Window>>);
+
+struct Window {
+    handle: Handle,
+    addresses: std::ops::Range<usize>,
+}
+
+export!(
+    /// No wire needs a buffer to be registered locally, so there is nothing to keep.
+    fn ncclCommRegister(
+        comm: Handle,
+        _buffer: Buffer,
+        _bytes: usize,
+        registration: Out<Handle>,
+    ) -> Result<()> {
+        COMMS.get(comm)?;
+        registration.place("handle").map(|place| place.set(Handle::unique()))
+    }
+
+    fn ncclCommDeregister(comm: Handle, _registration: Handle) -> Result<()> {
+        COMMS.get(comm).map(drop)
+    }
+
+    fn ncclCommWindowRegister(
+        comm: Handle,
+        buffer: Buffer,
+        bytes: usize,
+        window: Out<Handle>,
+        _flags: c_int,
+    ) -> Result<()> {
+        let (comm, place, start) = (COMMS.get(comm)?, window.place("win")?, buffer.address() as usize);
+        place.set(Handle::NULL);
+        let end = start.checked_add(bytes).filter(|_| start != 0 && bytes > 0);
+        let end =
+            end.ok_or_else(|| error!(InvalidArgument, "a window cannot be {bytes} bytes at {start:#x}"))?;
+        let handle = Handle::unique();
+        comm.windows.0.lock().push(Window { handle, addresses: start..end });
+        place.set(handle);
+        Ok(())
+    }
+
+    fn ncclCommWindowDeregister(comm: Handle, window: Handle) -> Result<()> {
+        let comm = COMMS.get(comm)?;
+        let removed = comm.windows.0.lock().extract_if(.., |kept| kept.handle == window).next();
+        if removed.is_some() || window == Handle::NULL { Ok(()) } else { Err(unknown()) }
+    }
+
+    fn ncclWinGetUserPtr(comm: Handle, window: Handle, pointer: Out<usize>) -> Result<()> {
+        let (comm, place) = (COMMS.get(comm)?, pointer.place("outUserPtr")?);
+        place.set(
+            comm.windows
+                .0
+                .lock()
+                .iter()
+                .find(|kept| kept.handle == window)
+                .ok_or_else(unknown)?
+                .addresses
+                .start,
+        );
+        Ok(())
+    }
+);
+
+fn unknown() -> Error {
+    error!(InvalidArgument, "the window is not registered with this communicator")
+}
