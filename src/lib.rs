@@ -1,4 +1,38 @@
 //! Collective communication across AMD GPUs, NVIDIA GPUs and host memory.
+//!
+//! Each **rank** of a job has a [`Communicator`], and all make the same [`Collectives`] in the same order.
+//! This program is one rank by itself, and as many as mpirun, torchrun or Slurm start:
+//!
+//! ```
+//! use convoke::{Collectives, Communicator, Device, Op};
+//!
+//! let communicator = Communicator::from_env(|_| Device::Host)?;
+//! let mut total = [0.0f32; 2];
+//! communicator.all_reduce(&[1.0, 0.5], &mut total, Op::Sum)?;
+//! assert_eq!(total[0], communicator.ranks() as f32);
+//! # Ok::<(), convoke::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | start ranks | [`Communicator::threads`], [`Communicator::from_env`], or [`Communicator::join`] with a [`UniqueId`] |
+//! | call on a GPU | [`Communicator::on`], with a [`Stream`] and [`DeviceBuffer`]s |
+//! | drive several ranks from one thread, or exchange with peers | [`scope`] |
+//! | compute while host ranks communicate | [`Scope::start`] |
+//! | carry on without a lost rank | [`Communicator::shrink`] |
+//! | call on memory and streams of another library | [`Communicator::submit`] and [`Group`], with [`Request`]s |
+//!
+//! # Results
+//!
+//! On one host every element is reduced in rank order, as [`Op`] describes. So the bits are the same on every
+//! rank, at every size and on every kind of device, NaN payloads aside. Across hosts all ranks still get the
+//! same bits, and `CONVOKE_REPRODUCIBLE=1` makes them those of one host.
+//!
+//! # Failures
+//!
+//! A refused argument leaves the communicator usable. A dead peer, calls that disagree, or a missed deadline
+//! (`CONVOKE_TIMEOUT`, in seconds) fail it: every rank then gets an [`Error`] that names the first cause and
+//! the rank at fault.
 
 mod algorithms;
 mod bootstrap;
@@ -15,6 +49,8 @@ mod number;
 mod request;
 mod schedule;
 mod status;
+mod typed;
+mod uneven;
 
 pub use bootstrap::UniqueId;
 pub use call::MAX_RANKS;
@@ -23,5 +59,7 @@ pub use device::gpu::{DeviceBuffer, Graph, Stream};
 pub use device::{Device, MemoryInfo};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Pending};
+pub use half::{bf16, f16};
 pub use number::{DataType, Op};
 pub use request::{Request, Scalar};
+pub use typed::{Buffer, BufferMut, Collectives, Element, F8E4M3, F8E5M2, InScope, OnStream, Scope, scope};

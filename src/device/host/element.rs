@@ -3,7 +3,7 @@
 use std::ops::{BitAnd, BitOr, BitXor};
 
 /// A type as it lies in memory, where every bit pattern is a value.
-pub(super) trait Element: Copy {
+pub(crate) trait Element: Copy {
     /// The type in which it is reduced.
     type Wide: Accumulator;
 
@@ -20,7 +20,7 @@ pub(super) trait Element: Copy {
 }
 
 /// A type in which elements are reduced.
-pub(super) trait Accumulator: Copy + PartialOrd {
+pub(crate) trait Accumulator: Copy + PartialOrd {
     fn plus(self, x: Self) -> Self;
     fn times(self, x: Self) -> Self;
     fn over(self, divisor: u32) -> Self;
@@ -126,7 +126,7 @@ macro_rules! small_float {
     ($name:ident($bits:ty), $format:expr) => {
         #[derive(Clone, Copy)]
         #[repr(transparent)]
-        pub(super) struct $name($bits);
+        pub(crate) struct $name(pub $bits);
 
         impl Element for $name {
             type Wide = f32;

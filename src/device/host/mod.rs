@@ -3,7 +3,7 @@
 //! The results are the same bits on every tier, and the same as the GPU kernel's. Nothing here
 //! allocates, makes a system call or touches a byte outside the buffers it is given.
 
-mod element;
+pub(crate) mod element;
 mod store;
 #[cfg(test)]
 mod tests;

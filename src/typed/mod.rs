@@ -1,0 +1,16 @@
+//! The safe API: typed buffers in, checked [`Request`](crate::Request)s out.
+//!
+//! Each collective is written once, in [`Collectives`]. Its implementors differ only in their `Site`:
+//! which stream a call goes on, and whether it is made now or kept for a group.
+
+mod buffer;
+mod collectives;
+mod element;
+mod scope;
+mod site;
+
+pub use self::buffer::{Buffer, BufferMut};
+pub use self::collectives::Collectives;
+pub use self::element::{Element, F8E4M3, F8E5M2};
+pub use self::scope::{InScope, Scope, scope};
+pub use self::site::OnStream;

@@ -1,0 +1,129 @@
+//! Groups and background calls on borrowed buffers.
+//!
+//! The calls in flight belong to [`scope`]'s own frame, which waits for them however it is left. So nothing
+//! that the user could forget stands between a buffer and its reuse.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::Collectives;
+use super::site::{Caller, Site};
+use crate::communicator::Communicator;
+use crate::device::gpu::Stream;
+use crate::error::Result;
+use crate::group::{Group, Pending};
+
+/// Makes the calls that `body` adds as one group, and returns when host ranks have finished theirs and
+/// GPU ranks have queued theirs.
+///
+/// That lets one thread drive several ranks, and lets sends and receives wait for each other:
+///
+/// ```
+/// use convoke::{Collectives, Communicator, Device};
+///
+/// let ranks = Communicator::threads(&[Device::Host; 3])?;
+/// let (sent, mut received) = ([[10], [11], [12]], [[0]; 3]);
+/// convoke::scope(|scope| {
+///     for (rank, received) in received.iter_mut().enumerate() {
+///         scope.with(&ranks[rank]).send(&sent[rank], (rank + 1) % 3)?;
+///         scope.with(&ranks[rank]).receive(received, (rank + 2) % 3)?;
+///     }
+///     Ok(())
+/// })?;
+/// assert_eq!(received, [[12], [10], [11]]);
+/// # Ok::<(), convoke::Error>(())
+/// ```
+///
+/// Buffers stay borrowed until the scope ends:
+///
+/// ```compile_fail,E0597
+/// # use convoke::{Collectives, Communicator, Device, Op};
+/// # let communicator = Communicator::from_env(|_| Device::Host).unwrap();
+/// convoke::scope(|scope| {
+///     let mut short_lived = [1.0f32];
+///     scope.with(&communicator).all_reduce_in_place(&mut short_lived, Op::Sum)?;
+///     Ok(())
+/// });
+/// ```
+///
+/// # Errors
+///
+/// That of `body`, or else the first of any call. If `body` fails or panics, calls that it has
+/// [started](Scope::start) are still waited for, and the others are never made.
+pub fn scope<'b, R>(body: impl FnOnce(&Scope<'b>) -> Result<R>) -> Result<R> {
+    let scope = Scope { group: RefCell::default(), started: RefCell::default(), buffers: PhantomData };
+    let value = body(&scope)?;
+    let last = scope.group.into_inner().run();
+    scope.started.into_inner().into_iter().try_for_each(Pending::wait)?;
+    last.map(|()| value)
+}
+
+/// Collects calls on buffers that are borrowed for `'b`. See [`scope`].
+pub struct Scope<'b> {
+    group: RefCell<Group>,
+    /// Each waits when it is dropped.
+    started: RefCell<Vec<Pending>>,
+    /// Invariant, so that `'b` can never be shortened to end inside the scope.
+    buffers: PhantomData<&'b mut &'b ()>,
+}
+
+impl<'b> Scope<'b> {
+    /// The calls of `communicator`, which this scope collects.
+    pub fn with<'a>(&'a self, communicator: &'a Communicator) -> InScope<'a, 'b> {
+        InScope { scope: self, communicator, stream: None }
+    }
+
+    /// Starts the calls so far as a group, and lets those of host ranks go on in the background.
+    ///
+    /// ```
+    /// # use convoke::{Collectives, Communicator, Device, Op};
+    /// # let communicator = Communicator::from_env(|_| Device::Host)?;
+    /// # let backward = |gradient: &mut [f32]| gradient.fill(1.0);
+    /// let mut gradients = vec![vec![0.0f32; 4096]; 8];
+    /// convoke::scope(|scope| {
+    ///     for gradient in gradients.iter_mut().rev() {
+    ///         backward(gradient); // Meanwhile, the layers above are being averaged.
+    ///         scope.with(&communicator).all_reduce_in_place(gradient, Op::Avg)?;
+    ///         scope.start()?;
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), convoke::Error>(())
+    /// ```
+    pub fn start(&self) -> Result<()> {
+        let pending = self.group.borrow_mut().start()?;
+        self.started.borrow_mut().push(pending);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Scope<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
+
+/// A rank whose [`Collectives`] go into a [`Scope`]. [`Scope::with`] makes one.
+#[derive(Clone, Copy, Debug)]
+pub struct InScope<'a, 'b> {
+    scope: &'a Scope<'b>,
+    communicator: &'a Communicator,
+    stream: Option<&'b Stream>,
+}
+
+impl<'b> InScope<'_, 'b> {
+    /// The same, for a GPU rank, whose calls go on `stream`.
+    pub fn on(self, stream: &'b Stream) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+}
+
+/// `'b` outlives [`scope`], by whose end every call has ended or is queued on a GPU.
+impl<'b> Caller<'b> for InScope<'_, 'b> {
+    fn site(&self, call: &'static str) -> Site<'_> {
+        Site { call, communicator: self.communicator, stream: self.stream, group: Some(&self.scope.group) }
+    }
+}
+
+impl<'b> Collectives<'b> for InScope<'_, 'b> {}
