@@ -56,6 +56,11 @@ ncclResult_t convokeGroupEndAsync(convokeRequest_t *request);
 /* Never blocks. Sets `*done` to 1 if convokeRequestWait would return at once, and to 0 if not. */
 ncclResult_t convokeRequestTest(convokeRequest_t request, int *done);
 
+/* As the two above, but they first lend the calls this thread for up to `microseconds`. This is how to wait and
+ * still attend to signals. A group that ends in that time gives its result at once, and a null request. */
+ncclResult_t convokeGroupEndWithin(convokeRequest_t *request, uint64_t microseconds);
+ncclResult_t convokeRequestTestWithin(convokeRequest_t request, uint64_t microseconds, int *done);
+
 /* Waits for the calls, frees the request and returns their first error. Call it once for each request, from
  * any thread. ncclCommAbort releases it. */
 ncclResult_t convokeRequestWait(convokeRequest_t request);

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -62,6 +63,10 @@ export!(
 
 extend!(
     fn convokeGroupEndAsync(request: Out<Handle>) -> Result<()> {
+        convokeGroupEndWithin(request, 0)
+    }
+
+    fn convokeGroupEndWithin(request: Out<Handle>, microseconds: u64) -> Result<()> {
         let place = match request.place("request") {
             Ok(place) => place,
             Err(error) => return cancel(error),
@@ -69,15 +74,22 @@ extend!(
         place.set(Handle::NULL);
         let Some(mut open) = close()? else { return Ok(()) };
         open.start_up()?;
-        place.set(REQUESTS.insert(Arc::new(Mutex::new(Some(open.calls.start()?))))?);
+        if let Some(pending) = open.calls.run_for(Duration::from_micros(microseconds))? {
+            place.set(REQUESTS.insert(Arc::new(Mutex::new(Some(pending))))?);
+        }
         Ok(())
     }
 
     fn convokeRequestTest(request: Handle, done: Out<c_int>) -> Result<()> {
-        let place = done.place("done")?;
+        convokeRequestTestWithin(request, 0, done)
+    }
+
+    fn convokeRequestTestWithin(request: Handle, microseconds: u64, done: Out<c_int>) -> Result<()> {
+        let (place, patience) = (done.place("done")?, Duration::from_micros(microseconds));
+        let ends = |pending: &mut Pending| pending.drive_for(patience) || pending.is_done();
         let is_done = |pending: Arc<Mutex<Option<Pending>>>| {
             // Whoever has the lock is waiting for it.
-            pending.try_lock().is_some_and(|mut pending| pending.as_mut().is_none_or(Pending::is_done))
+            pending.try_lock().is_some_and(|mut pending| pending.as_mut().is_none_or(ends))
         };
         place.set((request == Handle::NULL || is_done(REQUESTS.get(request)?)).into());
         Ok(())

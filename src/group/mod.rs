@@ -5,6 +5,7 @@ mod pending;
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::pending::Pending;
 use crate::algorithms;
@@ -93,6 +94,17 @@ impl Group {
     /// As [`run`](Self::run), but host ranks' calls go on in the background.
     pub fn start(&mut self) -> Result<Pending> {
         self.launch(true)
+    }
+
+    /// As [`run`](Self::run) for `patience`, and then as [`start`](Self::start). Calls that end in time
+    /// never wake the progress proxy.
+    pub(crate) fn run_for(&mut self, patience: Duration) -> Result<Option<Pending>> {
+        let mut pending = self.launch(patience.is_zero())?;
+        if pending.drive_for(patience) {
+            return pending.wait().map(|()| None);
+        }
+        pending.drive_in_background()?;
+        Ok(Some(pending))
     }
 
     fn launch(&mut self, in_background: bool) -> Result<Pending> {

@@ -1,6 +1,7 @@
 //! Host ranks' calls that have started and not yet been waited for.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use convoke_transports::Backoff;
 use convoke_transports::progress::{Pace, Progress};
@@ -44,9 +45,25 @@ impl Pending {
         std::mem::replace(&mut self.outcome, Ok(()))
     }
 
+    /// Lends the calls this thread until they have ended, or `patience` has passed. True if they have ended.
+    pub(crate) fn drive_for(&mut self, patience: Duration) -> bool {
+        let start = Instant::now();
+        self.drive_while(|| start.elapsed() < patience);
+        self.calls.is_empty()
+    }
+
+    /// Leaves the calls that are still open to the progress proxy.
+    pub(super) fn drive_in_background(&self) -> Result<()> {
+        self.calls.iter().try_for_each(|(rank, _)| rank.drive_in_background())
+    }
+
     fn finish(&mut self) {
+        self.drive_while(|| true);
+    }
+
+    fn drive_while(&mut self, goes_on: impl Fn() -> bool) {
         let mut backoff = Backoff::default();
-        while !self.calls.is_empty() {
+        while !self.calls.is_empty() && goes_on() {
             if self.advance() == Pace::Moved {
                 backoff = Backoff::default();
             } else if !backoff.spin() {
