@@ -227,10 +227,15 @@ impl Request {
             let receive = Self::receive(self.output.wrapping_add(at(outputs, peer)), count, data_type, peer);
             [flows(rank, peer).then_some(send), flows(peer, rank).then_some(receive)]
         });
-        pairs.flatten().map(|part| Self { route: part.route.map(|route| Route { internal: true, ..route }), ..part })
+        pairs.flatten().map(Self::internal)
+    }
+
+    /// Makes a send or a receive part of a collective.
+    pub(crate) fn internal(self) -> Self {
+        Self { route: self.route.map(|route| Route { internal: true, ..route }), ..self }
     }
 }
 
-fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }

@@ -23,4 +23,5 @@ mod options;
 mod pointer;
 mod queries;
 mod table;
+mod uneven;
 mod window;

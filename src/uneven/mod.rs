@@ -3,6 +3,9 @@
 //! The blocks lie end to end, in rank order. The requests come checked, and belong in one group. Empty blocks
 //! get their request too, so that ranks that disagree on the counts find out.
 
+mod all_to_all;
+
+pub(crate) use self::all_to_all::{Scattered, all_to_all};
 use crate::communicator::Communicator;
 use crate::error::{Result, error};
 use crate::number::{DataType, Op};
