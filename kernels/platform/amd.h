@@ -15,8 +15,22 @@ using Words = u32 __attribute__((ext_vector_type(4)));
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
+// Waits for this wave's stores and cache write-backs. The memory model puts such a wait in a release, but
+// LLVM 19 does not count a write-back as outstanding, and drops the wait where it sees no store either.
+DEVICE void finish_stores() {
+#if defined(__GFX8__) || defined(__GFX9__)
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#elif defined(__GFX10__) || defined(__GFX11__)
+  asm volatile("s_waitcnt_vscnt null, 0x0" ::: "memory");
+#else
+  asm volatile("s_wait_storecnt 0x0" ::: "memory");
+#endif
+}
+
+// One thread goes on to release the whole block's stores, and can wait only for its own wave's.
 DEVICE void block_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  finish_stores();
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
@@ -35,9 +49,9 @@ DEVICE void store_pair(u64* at, Pair pair) {
 
 DEVICE void store_register(u32* at, u32 value) { __atomic_store_n((Global<u32>*)at, value, __ATOMIC_RELAXED); }
 
-DEVICE void fence_release() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
-DEVICE void fence_full() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
-DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
+DEVICE void fence_release() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""), finish_stores(); }
+DEVICE void fence_full() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""), finish_stores(); }
+DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"), finish_stores(); }
 
 DEVICE void add_device(u64* at, u64 value) {
   __hip_atomic_fetch_add((Global<u64>*)at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
