@@ -1,4 +1,6 @@
-// Decides what becomes of a kernel's access to memory: it works, it is lost, or it faults.
+// Decides what becomes of a kernel's access to memory: it works, it is lost, it stalls, or it faults.
+#include <unistd.h>
+
 #include <vector>
 
 #include "blocks.h"
@@ -21,7 +23,7 @@ struct Window {
 }
 
 Window open_window(const void* address, size_t len, int device) {
-  std::lock_guard lock(state);
+  std::unique_lock lock(state);
   const Region* region = region_at(address);
   if (!region) fault(address, len, "they are not allocated, imported or pinned");
   if (!region->holds(address, len)) fault(address, len, "they run past the end of their memory");
@@ -32,7 +34,10 @@ Window open_window(const void* address, size_t len, int device) {
     fault(address, len, "they are a peer's, and access to it is not enabled");
   if (!settings().is_xgmi && !settings().cards[region->card].has_large_bar)
     fault(address, len, "they are on a peer without a large BAR");
-  return {*region, false, settings().links[card][region->card] == Link::LosesWrites};
+  Link link = settings().links[card][region->card];
+  if (link == Link::Stalls)
+    for (lock.unlock();;) pause();
+  return {*region, false, link == Link::LosesWrites};
 }
 
 // Each thread remembers its windows, so that accesses do not need the lock.

@@ -78,6 +78,7 @@ Link link_between(int from, int to, const std::string& access) {
   if (access == "none") return Link::Absent;
   if (access == "one-way") return from < to ? Link::Sound : Link::Absent;
   if (access == "partial") return from / 2 == to / 2 ? Link::Sound : Link::Absent;
+  if (access == "stalled") return Link::Stalls;
   if (access == "false") return Link::LosesWrites;
   if (access.rfind("false:", 0) != 0) fatal("STAND_IN_PEER_ACCESS cannot be \"%s\"", access.c_str());
   for (const std::string& item : split(access.substr(6))) {

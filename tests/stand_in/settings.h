@@ -15,6 +15,7 @@
 //                                  partial        only within the pairs 0-1, 2-3, ...
 //                                  false          claims full, but a kernel's writes are lost
 //                                  false:0>1,2>0  the same, on these links alone
+//                                  stalled        claims full, but a kernel's access never ends
 //   STAND_IN_LINK=pcie           Or xgmi.
 //   STAND_IN_LARGE_BAR=1         A comma list of 0 and 1, repeated. Access to a card with a small
 //                                BAR is claimed all the same, and faults over PCIe.
@@ -54,7 +55,7 @@ struct Card {
   bool has_large_bar;
 };
 
-enum class Link { Absent, Sound, LosesWrites };
+enum class Link { Absent, Sound, LosesWrites, Stalls };
 
 // The calls that a fault strikes.
 struct Calls {

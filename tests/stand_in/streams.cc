@@ -8,6 +8,7 @@ namespace {
 
 constexpr unsigned hipStreamNonBlocking = 1;
 constexpr unsigned hipEventBlockingSync = 1, hipEventDisableTiming = 2;
+constexpr uintptr_t hipStreamPerThread = 2;
 
 struct Event {
   int device;
@@ -22,14 +23,26 @@ Handles<Event> events(&live.events);
 // Made at their first use, when they take a hardware queue like any other stream.
 auto* const null_streams = new std::shared_ptr<Stream>[kMaxCards];
 
+// Made at their first use too, and kept for good.
+Handles<Stream> per_thread_streams;
+
+// All but the null stream.
+std::vector<const Stream*> streams_on(int device) {
+  std::vector<const Stream*> found;
+  for (const auto* table : {&streams, &per_thread_streams})
+    for (const auto& [handle, stream] : *table)
+      if (stream->device == device) found.push_back(stream.get());
+  return found;
+}
+
 // The work that `stream` must wait for because the null stream and blocking streams take turns.
 std::vector<Point> implicit_waits(const Stream& stream) {
   const Stream* null_stream = null_streams[stream.device].get();
   if (!stream.is_blocking || !null_stream) return {};
   if (&stream != null_stream) return {null_stream->last};
   std::vector<Point> points;
-  for (const auto& [handle, other] : streams) {
-    if (other->device != stream.device || !other->is_blocking) continue;
+  for (const Stream* other : streams_on(stream.device)) {
+    if (!other->is_blocking) continue;
     if (other->capture) other->capture->invalidate(hipErrorStreamCaptureImplicit);
     points.push_back(other->last);
   }
@@ -49,6 +62,12 @@ std::vector<Point> outstanding(void* handle) {
 }  // namespace
 
 std::shared_ptr<Stream> stream_of(void* handle) {
+  if (uintptr_t(handle) == hipStreamPerThread) {
+    thread_local void* handles[kMaxCards];
+    void*& own = handles[current_device()];
+    if (!own) own = per_thread_streams.add(std::make_shared<Stream>(current_device(), true));
+    return per_thread_streams.get(own);
+  }
   if (handle) return streams.get(handle);
   auto& stream = null_streams[current_device()];
   if (!stream) stream = std::make_shared<Stream>(current_device(), true);
@@ -94,9 +113,8 @@ HIP_API hipError_t hipStreamSynchronize(void* stream) {
 HIP_API hipError_t hipDeviceSynchronize() {
   return serve(__func__, Kind::Plain, [&] {
     // No capture mode permits this: it would have to wait for the captured streams too.
-    for (const auto& [handle, stream] : streams)
-      if (stream->capture && stream->device == current_device())
-        stream->capture->invalidate(hipErrorStreamCaptureUnsupported);
+    for (const Stream* stream : streams_on(current_device()))
+      if (stream->capture) stream->capture->invalidate(hipErrorStreamCaptureUnsupported);
     drain(current_device());
   });
 }

@@ -31,7 +31,8 @@ struct Stream {
   size_t branch = 0;
 };
 
-// The stream behind a handle. Null is the null stream of the current device.
+// The stream behind a handle. Null is the null stream of the current device, and
+// hipStreamPerThread the calling thread's own stream there.
 std::shared_ptr<Stream> stream_of(void* handle);
 
 // Work in the order of its capture. Each captured stream is a branch; branch 0 began the capture.
