@@ -23,11 +23,13 @@ KERNEL void convoke_wait(const Arguments arguments) {
 }
 
 // Tests a link at start-up, and waits for nobody. One thread.
-// Arguments: where to read or null, where to write, how many words, and what to add to each.
-// Without a source, word i is i.
+// Arguments: where to read or null, where to write, how many words, what to add to each, and a flush
+// register or null. Without a source, word i is i.
 KERNEL void convoke_probe(const Arguments arguments) {
   const u64* from = (const u64*)arguments.word[0];
   u64* to = (u64*)arguments.word[1];
   for (u64 i = 0; i < arguments.word[2]; i++) store_relaxed(to + i, (from ? load_acquire(from + i) : i) + arguments.word[3]);
-  fence_release();
+  Link link = {};
+  link.flush = (u32*)arguments.word[4];
+  publish(link);
 }

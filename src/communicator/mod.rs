@@ -10,6 +10,7 @@
 
 mod card;
 mod derive;
+mod link_test;
 mod neighbours;
 mod network;
 mod peer_access;

@@ -52,7 +52,7 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     }
 
     let neighbours = Neighbours::new(member, &topology, sizing);
-    let access = gpu.as_ref().map(|gpu| peer_access::connect(gpu, &neighbours, &cards)).transpose()?.unwrap_or_default();
+    let access = gpu.as_ref().map(|gpu| peer_access::connect(gpu, &neighbours, &cards, config, &health)).transpose()?.unwrap_or_default();
     let is_direct = |peer: &usize| access.regions.iter().any(|(linked, ..)| linked == peer);
     let shared = neighbours.share_memory(&neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect::<Vec<_>>())?;
     let remote: Vec<_> = peers.iter().copied().filter(|peer| !neighbours.ranks.contains(peer)).collect();

@@ -92,7 +92,6 @@ pub(super) const IS_LARGE_BAR: c_int = 10011;
 
 /// What HIP 5's `hipInit` answers on a machine without a GPU.
 const INVALID_DEVICE: c_int = 101;
-const MALLOC_FINE_GRAINED: c_uint = 1;
 const MALLOC_UNCACHED: c_uint = 3;
 const LINK_XGMI: u32 = 4;
 
@@ -197,15 +196,19 @@ impl Hip {
         }
     }
 
-    /// Whether the runtime has uncached memory. Without it, PCIe cards quietly get coarse-grained memory.
+    /// Whether the runtime has uncached memory. Fine-grained memory is no substitute: PCIe cards quietly
+    /// get coarse-grained memory for it.
     pub fn has_coherent_memory(&self) -> Outcome<bool> {
-        Ok(self.release()? >= (5, 7))
+        // HIP refuses a flag that it does not know, and allocates nothing for a length of zero.
+        match self.allocate_coherent(0) {
+            Err(failure) if failure.is(INVALID_VALUE) => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
     }
 
     pub fn allocate_coherent(&self, len: usize) -> Outcome<Handle> {
-        let flags = if self.has_coherent_memory()? { MALLOC_UNCACHED } else { MALLOC_FINE_GRAINED };
         // SAFETY: the address is a pointer.
-        fetch(|address| unsafe { self.allocate_with_flags(address, len, flags) })
+        fetch(|address| unsafe { self.allocate_with_flags(address, len, MALLOC_UNCACHED) })
     }
 
     pub fn import(&self, handle: IpcBytes) -> Outcome<Handle> {

@@ -10,7 +10,7 @@ use convoke_transports::Segment;
 use super::driver_proxy::{self, Turn};
 use super::mapping::{self, IpcHandle, Mapping};
 use super::table::{Handle, OUT_OF_MEMORY, call, fetch};
-use super::{Gpu, RawStream};
+use super::{Gpu, RawStream, Vendor};
 use crate::error::{Result, error};
 
 /// Drivers carve smaller allocations out of blocks of this size, and an export shares the whole block.
@@ -140,6 +140,11 @@ impl Memory {
     /// Copies `bytes` out, waiting for none of the user's streams.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let Origin::Pinned { pages, .. } = &self.origin else {
+            // HIP copies a few bytes with the CPU, and writes the GPU's cache back first only if the same
+            // stream has run a kernel. Without this one, a count that other streams keep could stay stale.
+            if self.gpu.info().vendor == Vendor::Hip {
+                self.gpu.probe(None, 0, 0, 0, None)?;
+            }
             return self.read_on(self.gpu.own_stream(), offset, bytes);
         };
         self.range(offset, bytes.len())?;

@@ -122,7 +122,7 @@ impl Gpu {
         Ok(MemoryInfo { free: free as u64, total: total as u64 })
     }
 
-    /// Whether [`Coherence::System`] holds while kernels run. If not, flags belong in pinned memory.
+    /// Whether [`Coherence::System`] is to be had. If not, flags belong in pinned memory.
     pub fn has_coherent_memory(&self) -> bool {
         self.has_coherent_memory
     }
@@ -145,6 +145,22 @@ impl Gpu {
         })
     }
 
+    /// Queues, on our own stream, a copy of `words` words that adds `seed` to each, and then a write to
+    /// the `flush` register. Without a source, word `i` is `i`.
+    pub fn probe(
+        &self,
+        from: Option<u64>,
+        to: u64,
+        words: usize,
+        seed: u64,
+        flush: Option<u64>,
+    ) -> Result<()> {
+        let values = [from.unwrap_or(0), to, words as u64, seed, flush.unwrap_or(0)];
+        let mut arguments = Arguments([0; _]);
+        arguments.0[..values.len()].copy_from_slice(&values);
+        self.launch(Kernel::Probe, 1, 1, &arguments, size_of_val(&values), self.own_stream())
+    }
+
     fn new(device: Device) -> Result<Self> {
         let context = Context::new(device)?;
         let mut info = context.run(|runtime| Info::read(runtime, context.id))?;
@@ -162,7 +178,7 @@ impl Gpu {
             })?;
             info.max_threads = info.max_threads.min(limit as u32);
         }
-        let has_coherent_memory = context.run(|runtime| call!(runtime, has_coherent_memory()))?;
+        let has_coherent_memory = context.relaxed(|runtime| call!(runtime, has_coherent_memory()))?;
         // HIP keeps separate hardware queues for each priority. So this stream takes none from the user's
         // streams, and its copies never sit behind a kernel that waits for a peer.
         let stream = OwnedStream::new(&context, Priority::High)?;

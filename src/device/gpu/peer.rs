@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use serde::{Deserialize, Serialize};
 
 use super::table::{Outcome, PEER_ACCESS_ALREADY_ENABLED, call, fetch};
-use super::{Gpu, Identity, Info, Runtime};
+use super::{Gpu, Identity, Info, Runtime, Vendor};
 use crate::device::Device;
 use crate::error::Result;
 
@@ -19,6 +19,7 @@ pub(crate) enum Reach {
     Same,
     /// NVLink or xGMI.
     Fast,
+    /// PCIe, or a link of unknown kind.
     Pcie,
     /// They cannot, for this reason.
     None(String),
@@ -43,8 +44,10 @@ impl Gpu {
     /// The 32-bit register to which this GPU's kernels must write 1, after their data for `peer` and a
     /// fence, and before their flag. `None` where the link needs no such flush.
     ///
-    /// Writes from PCIe enter an AMD GPU through its host data path (HDP), which buffers them. The
-    /// register is the peer's, but its address is this process's, and means nothing in another.
+    /// Writes from PCIe enter an AMD GPU through its host data path (HDP), which buffers them. Only
+    /// order is at stake, so a word that carries its own flag needs no flush.
+    ///
+    /// The register is the peer's, but its address is this process's, and means nothing in another.
     pub fn hdp_flush_register(&self, peer: &Info) -> Result<Option<u64>> {
         if peer.identity == self.info.identity || NO_HDP_FLUSH.contains(&peer.architecture.as_str()) {
             return Ok(None);
@@ -60,25 +63,36 @@ impl Gpu {
     fn connect(&self, runtime: &Runtime, peer: &Info) -> Outcome<Reach> {
         let (here, there) = (&self.info.identity.bus_id, &peer.identity.bus_id);
         let Some((device, theirs)) = find(runtime, peer)? else {
-            return Ok(Reach::None(format!(
-                "the GPU at {there} is hidden from the process that uses {here}, by a *_VISIBLE_DEVICES \
-                 variable or a container"
-            )));
+            return Ok(match runtime.vendor {
+                // CUDA imports the memory of a GPU that it does not show, or says that it cannot.
+                Vendor::Cuda => Reach::Pcie,
+                // HIP would tell us neither the kind of link nor the flush register.
+                Vendor::Hip => Reach::None(format!(
+                    "the GPU at {there} is hidden from the process that uses {here}, by a *_VISIBLE_DEVICES \
+                     variable or a container"
+                )),
+            });
         };
         let ours = self.context.id;
-        for (from, to, source, target) in [(ours, theirs, here, there), (theirs, ours, there, here)] {
-            // SAFETY: the answer is an `int`.
-            if fetch(|can| unsafe { call!(runtime, can_access_peer(can, from, to)) })? == 0 {
-                return Ok(Reach::None(format!(
-                    "the driver offers no peer access from {source} to {target}"
-                )));
-            }
-        }
-        let is_fast = call!(runtime, is_fast_link(ours, theirs))?;
+        // SAFETY: the answer is an `int`.
+        let can_access = |from, to| fetch(|can| unsafe { call!(runtime, can_access_peer(can, from, to)) });
+        let lacking = match (can_access(ours, theirs)?, can_access(theirs, ours)?) {
+            (0, _) => Some((here, there)),
+            (_, 0) => Some((there, here)),
+            _ => None,
+        };
+        let is_fast = lacking.is_none() && call!(runtime, is_fast_link(ours, theirs))?;
+        // A small BAR comes first, as it is also a reason for the driver to offer no access.
         if !is_fast && let Some(small) = [&self.info, peer].into_iter().find(|info| !info.large_bar) {
             return Ok(Reach::None(format!(
                 "the GPU at {} has no large BAR; turn on Above 4G Decoding and Resizable BAR in the firmware",
                 small.identity.bus_id
+            )));
+        }
+        if let Some((source, target)) = lacking {
+            return Ok(Reach::None(format!(
+                "the driver offers no peer access from {source} to {target}; the likely cause is a card, a \
+                 chipset or a kernel without PCIe peer-to-peer support"
             )));
         }
         match call!(runtime, admit(theirs, Self::is_open(device))) {

@@ -26,8 +26,13 @@ fn on_stand_in(settings: &[(&str, &str)], body: impl FnOnce()) -> Option<String>
     }
     let test = thread::current().name().expect("tests are named").to_owned();
     if !info::code::AMD.iter().any(|(name, _)| *name == "gfx1030") {
+        let reason = "this build has no code for gfx1030";
+        assert!(
+            env::var_os("CONVOKE_TEST_NO_SKIP").is_none_or(|value| value != "1"),
+            "may not skip: {reason}"
+        );
         // Written past the harness, which hides what a passing test prints.
-        let _ = writeln!(io::stderr(), "skipped {test}: this build has no code for gfx1030");
+        let _ = writeln!(io::stderr(), "{test}: skipped: {reason}");
         return None;
     }
     let mut child = Command::new(env::current_exe().unwrap());
@@ -69,7 +74,7 @@ fn activity() -> (Arc<Memory>, Arc<Activity>) {
 fn store(gpu: &Gpu, address: u64, value: u64, stream: RawStream) -> Result<()> {
     let mut arguments = Arguments([0; _]);
     arguments.0[1..4].copy_from_slice(&[address, 1, value]);
-    gpu.launch(Kernel::Probe, 1, 1, &arguments, 32, stream)
+    gpu.launch(Kernel::Probe, 1, 1, &arguments, 40, stream)
 }
 
 fn word(memory: &Memory, offset: usize) -> u64 {
