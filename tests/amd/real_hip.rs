@@ -1,0 +1,99 @@
+//! AMD's own runtime: on the fake driver, and on a machine without GPUs.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+use std::{env, fs};
+
+use convoke::{Communicator, Device, Stream, Transport};
+
+use crate::fake_driver::FakeDriver;
+use crate::support::{in_child, report, skip, tools};
+use crate::warnings;
+
+const CARDS: [Device; 2] = [Device::Hip(0), Device::Hip(1)];
+/// Where Debian 12 has HIP 5.2.3.
+const HIP_5: &str = "/usr/lib/x86_64-linux-gnu/libamdhip64.so.5";
+
+fn on_fake_driver(body: impl FnOnce()) {
+    if let Some(driver) = FakeDriver::new() {
+        in_child(|command| _ = driver.prepare(command), body);
+    }
+}
+
+/// What the runtime asks of the kernel's driver during `action`.
+fn requests<T>(action: impl FnOnce() -> T) -> (Vec<String>, T) {
+    let log = || fs::read_to_string(env::var("FAKE_DRIVER_LOG").unwrap()).unwrap_or_default();
+    let (earlier, outcome) = (log().lines().count(), action());
+    (log().lines().skip(earlier).map(String::from).collect(), outcome)
+}
+
+/// Start-up loads our code object and resolves every kernel on each card. No kernel runs, so the link
+/// test sees no data; had it waited for its deadline instead, start-up would have failed.
+#[test]
+fn both_cards_take_our_code_and_fall_back_when_no_test_data_arrives() {
+    on_fake_driver(|| {
+        warnings::collect();
+        let start = Instant::now();
+        assert_eq!(Device::gpus().unwrap(), CARDS);
+        let ranks = Communicator::threads(&CARDS).unwrap();
+        report(format_args!("start-up took {:?}", start.elapsed()));
+        assert_eq!(ranks[0].transports(), [Transport::SharedMemory]);
+        warnings::expect(Some("test data from rank 1 did not reach rank 0"));
+    });
+}
+
+#[test]
+fn flags_and_slots_get_coherent_memory_on_the_card_and_on_the_host() {
+    on_fake_driver(|| {
+        let _first = Communicator::threads(&CARDS).unwrap();
+        let (requests, _second) = requests(|| Communicator::threads(&CARDS).unwrap());
+        let count = |wanted| requests.iter().filter(|request| *request == wanted).count();
+        assert_eq!(count("coherent video memory"), CARDS.len(), "an inbox on each card: {requests:?}");
+        assert!(count("coherent host memory") >= CARDS.len(), "{requests:?}");
+        assert_eq!(count("coarse host memory"), 0, "{requests:?}");
+    });
+}
+
+#[test]
+fn our_own_stream_takes_none_of_the_four_hardware_queues() {
+    on_fake_driver(|| {
+        CARDS[0].memory().unwrap();
+        let (requests, _streams) = requests(|| [(); 6].map(|()| Stream::new(CARDS[0]).unwrap()));
+        assert_eq!(requests.iter().filter(|request| *request == "queue").count(), 4);
+    });
+}
+
+#[test]
+fn hip_5_has_every_symbol_and_without_gpus_leads_to_the_host() {
+    match Path::new(HIP_5) {
+        library if library.exists() => check_without_gpus(library),
+        _ => skip(format_args!("{HIP_5} is missing")),
+    }
+}
+
+#[test]
+fn hip_6_has_every_symbol_and_without_gpus_leads_to_the_host() {
+    if let Some(prefix) = tools::hip6() {
+        check_without_gpus(&prefix.join("lib/libamdhip64.so.6"));
+    }
+}
+
+fn check_without_gpus(library: &Path) {
+    let prepare = |command: &mut Command| {
+        command.env_remove("CONVOKE_DEVICE");
+        command.envs(["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"].map(|name| (name, "-1")));
+    };
+    in_child(prepare, || {
+        let path = CString::new(library.as_os_str().as_bytes()).unwrap();
+        // SAFETY: this is HIP. The copy that a process has loaded is the one that convoke takes.
+        assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
+        // The runtime is asked only once all symbols are found.
+        let error = Stream::new(CARDS[0]).unwrap_err().to_string();
+        assert_eq!(error, format!("the HIP runtime ({}) finds no GPU", library.display()));
+        let device = Device::detect().unwrap();
+        assert_eq!(Communicator::threads(&[device; 2]).unwrap()[1].device(), Device::Host);
+    });
+}
