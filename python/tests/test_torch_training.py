@@ -1,0 +1,101 @@
+"""PyTorch's own parallel layers on the backend."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch_ranks import in_group, same, values
+
+
+def classifier():
+    torch.manual_seed(1)
+    return nn.Sequential(
+        nn.Embedding(50, 13), nn.LayerNorm(13), nn.Linear(13, 301), nn.Tanh(), nn.Linear(301, 5)
+    )
+
+
+def train(model, rows):
+    """The logits after a few steps on the given rows of each batch."""
+    optimizer, data = (
+        torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.5),
+        torch.Generator().manual_seed(2),
+    )
+    for _ in range(6):
+        words = torch.randint(50, (24,), generator=data)[rows]
+        nn.functional.cross_entropy(model(words), words % 5).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        return model(torch.arange(50))
+
+
+def ddp(model):
+    return DistributedDataParallel(model, bucket_cap_mb=0.001)
+
+
+def ddp_with_a_python_hook(model):
+    model = DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True)
+    model.register_comm_hook(None, allreduce_hook)
+    return model
+
+
+def fsdp(model, shape=(4,), names=("shard",)):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    fully_shard(model[2], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def hybrid_fsdp(model):
+    return fsdp(model, (2, 2), ("replicate", "shard"))
+
+
+@pytest.mark.parametrize("spread", [ddp, ddp_with_a_python_hook, fsdp, hybrid_fsdp])
+@in_group(4)
+def test_training_on_shares_of_a_batch_matches_training_on_the_whole(job, spread):
+    shared = train(spread(classifier()), slice(job.rank, None, job.ranks))
+    torch.testing.assert_close(shared, train(classifier(), slice(None)), rtol=1e-4, atol=1e-5)
+
+
+@in_group(2)
+def test_a_rank_that_runs_out_of_data_can_join_the_others(job):
+    model = DistributedDataParallel(classifier(), find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with model.join():
+        for _ in range(1 + 2 * job.rank):
+            model(torch.arange(50)).square().mean().backward()
+            optimizer.step()
+    weight = model.module[2].weight.detach()
+    dist.all_gather(weights := [torch.empty_like(weight) for _ in range(2)], weight)
+    same(*weights)
+
+
+@in_group(3)
+def test_distributed_tensors_change_their_placement(job):
+    mesh, left, right = init_device_mesh("cpu", (3,)), values(0, 7, 6), values(1, 6, 4)
+    product = distribute_tensor(left, mesh, [Shard(1)]) @ distribute_tensor(right, mesh, [Shard(0)])
+    assert product.placements == (Partial(),)
+    same(product.full_tensor(), left @ right)
+    for placement in (Shard(0), Shard(1), Replicate()):
+        product = product.redistribute(placements=[placement])
+        same(product.full_tensor(), left @ right)
+
+
+@in_group(2, exits={1: -signal.SIGKILL})
+def test_a_backward_pass_names_the_rank_that_died(job):
+    model = ddp(classifier())
+    loss = model(torch.arange(50)).sum()
+    dist.barrier()
+    if job.rank == 1:
+        job.hear()
+        os.kill(os.getpid(), signal.SIGKILL)
+    model.module[0].weight.register_post_accumulate_grad_hook(lambda _: job.tell())
+    with pytest.raises(RuntimeError, match=r"rank 1 .*died"):
+        loss.backward()
