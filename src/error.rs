@@ -13,6 +13,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     text: Box<str>,
+    lost_rank: Option<u16>,
 }
 
 /// The broad class of an [`Error`].
@@ -49,7 +50,11 @@ pub(crate) use error;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Into<Box<str>>) -> Self {
-        Self { kind, text: text.into() }
+        Self { kind, text: text.into(), lost_rank: None }
+    }
+
+    pub(crate) fn losing(self, rank: usize) -> Self {
+        Self { lost_rank: rank.try_into().ok(), ..self }
     }
 
     /// A failure to do `action`. When a resource ran out, the text names it and its limit.
@@ -75,6 +80,11 @@ impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// The rank that died or left, if that is the cause: the one to [`shrink`](crate::Communicator::shrink) by.
+    pub fn lost_rank(&self) -> Option<usize> {
+        self.lost_rank.map(usize::from)
     }
 }
 

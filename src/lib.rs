@@ -19,7 +19,7 @@
 //! | call on a GPU | [`Communicator::on`], with a [`Stream`] and [`DeviceBuffer`]s |
 //! | drive several ranks from one thread, or exchange with peers | [`scope`] |
 //! | compute while host ranks communicate | [`Scope::start`] |
-//! | carry on without a lost rank | [`Communicator::shrink`] |
+//! | carry on without a lost rank | [`Error::lost_rank`], then [`Communicator::shrink`] |
 //! | call on memory and streams of another library | [`Communicator::submit`] and [`Group`], with [`Request`]s |
 //!
 //! # Results

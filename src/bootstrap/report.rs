@@ -74,7 +74,7 @@ impl Stall<'_> {
 /// `rank` is gone, and was missed: in `call`, if in one.
 pub(super) fn loss(group: &Group, rank: usize, fate: Fate, call: Option<Descriptor>) -> Error {
     let (name, verb, me) = (group.name(rank), verb(fate), group.rank);
-    match (fate, call) {
+    let error = match (fate, call) {
         (Fate::Left(_), Some(call)) => {
             error!(Remote, "{name} {verb}, but rank {me} needs it for {}", describe(call))
         }
@@ -82,7 +82,8 @@ pub(super) fn loss(group: &Group, rank: usize, fate: Fate, call: Option<Descript
             error!(Remote, "{name} {verb}, but rank {me} needs it to set up a connection")
         }
         _ => error!(Remote, "{name} {verb}"),
-    }
+    };
+    error.losing(rank)
 }
 
 /// Two ranks, each with its call.
