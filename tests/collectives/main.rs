@@ -6,9 +6,12 @@
 //! The tests whose names start with `real_gpu` need nothing but this executable and a GPU.
 #![allow(clippy::disallowed_methods, reason = "ranks are threads of the test")]
 
+mod allocations;
+mod behaviour;
 mod call;
 mod cases;
 mod driver;
+mod examples;
 mod image;
 mod number;
 mod properties;
@@ -19,3 +22,5 @@ mod setups;
 mod station;
 #[path = "../support/mod.rs"]
 mod support;
+mod typed;
+mod wires;

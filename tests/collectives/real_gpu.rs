@@ -2,12 +2,14 @@
 //!
 //! Processes on one GPU take turns of milliseconds, so those set-ups get few cases.
 
+use convoke::Device;
 use convoke::Transport::{PeerMemory, SharedMemory, Tcp};
 
-use crate::cases::{Cases, Scope};
+use crate::cases::{Cases, Manner, Scope};
 use crate::setup::Drive::{Group, Processes, SharedStream, Threads};
 use crate::setup::Setup;
 use crate::setups::all_cases_hold;
+use crate::{behaviour, support};
 
 /// Several slices on each of a real GPU's lanes.
 const HUGE: usize = 14 << 20;
@@ -35,6 +37,20 @@ all_cases_hold! {
 fn in_kernels_that_need_not_overlap() {
     let setup = Setup::new(SharedStream, "000", &[PeerMemory]).real();
     let mut batches = Cases::all(setup.ranks(), Scope { thinning: 12, ..setup.scope });
-    batches.retain(|batch| batch.manner != crate::cases::Manner::TwoStreams);
+    batches.retain(|batch| batch.manner != Manner::TwoStreams);
     setup.check(&batches);
+}
+
+#[test]
+fn after_a_split() {
+    behaviour::check_split(&Setup::new(Threads, "01234", &[PeerMemory]).real().thinned(4));
+}
+
+#[test]
+#[ignore = "needs 9 GiB on the GPU, and 17 GiB on the host"]
+fn a_count_beyond_32_bits_works() {
+    match Device::gpus().unwrap()[..] {
+        [] => support::skip_without_gpu(),
+        [first, ref others @ ..] => behaviour::check_large_count(&[first, *others.first().unwrap_or(&first)]),
+    }
 }

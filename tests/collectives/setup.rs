@@ -11,7 +11,7 @@ use crate::driver::{Driver, Rank};
 use crate::image::Image;
 use crate::random::Random;
 use crate::station::Station;
-use crate::support;
+use crate::{support, wires};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Drive {
@@ -31,8 +31,9 @@ pub struct Setup {
     places: String,
     hosts: String,
     is_real: bool,
-    variables: Vec<(&'static str, &'static str)>,
+    variables: Vec<(&'static str, String)>,
     transports: Vec<Transport>,
+    wires: &'static [&'static str],
     pub scope: Scope,
 }
 
@@ -56,6 +57,7 @@ impl Setup {
             is_real: false,
             variables,
             transports: transports.into(),
+            wires: &[],
             scope,
         }
     }
@@ -75,10 +77,16 @@ impl Setup {
         Self { scope: Scope { exact: false, ..self.scope }, ..self }.with("CONVOKE_REPRODUCIBLE", "1")
     }
 
-    pub fn with(mut self, variable: &'static str, value: &'static str) -> Self {
-        self.variables.push((variable, value));
+    pub fn with(mut self, variable: &'static str, value: &str) -> Self {
+        self.variables.push((variable, value.into()));
         self.scope.seed = Random::new((self.scope.seed, variable)).bits();
         self
+    }
+
+    /// Demands that the cases reach these wires or algorithms, as the log names them, wherever the library
+    /// has its thresholds.
+    pub fn reaching(self, wires: &'static [&'static str]) -> Self {
+        Self { wires, ..self }
     }
 
     /// Runs one in `thinning` of the cases.
@@ -96,7 +104,15 @@ impl Setup {
     }
 
     pub fn check_all_cases(&self) {
-        self.check(&Cases::all(self.ranks(), self.scope));
+        let batches = Cases::all(self.ranks(), self.scope);
+        self.run(room_for(&batches, self.ranks()), |driver| {
+            let used = wires::used_by(|| driver.run(&batches));
+            let missed: Vec<_> = self.wires.iter().filter(|&&wire| !used.contains(wire)).collect();
+            assert!(
+                driver.ranks[0].communicator.rank() != 0 || missed.is_empty(),
+                "{missed:?} not in {used}"
+            );
+        });
     }
 
     pub fn check(&self, batches: &[Batch]) {
@@ -113,7 +129,7 @@ impl Setup {
             println!("{self:?}");
         }
         let prepare = |rank: usize, command: &mut Command| {
-            command.envs(gpu_variables.iter().cloned()).envs(self.variables.iter().copied());
+            command.envs(gpu_variables.iter().cloned()).envs(self.variables.iter().cloned());
             command.envs(self.hosts.get(rank..=rank).map(|host| ("NCCL_HOSTID", host)));
             command.env("NCCL_SOCKET_IFNAME", "lo");
         };
