@@ -37,6 +37,8 @@
 mod algorithms;
 mod bootstrap;
 mod call;
+#[cfg(feature = "programs")]
+mod cli;
 mod communicator;
 mod config;
 mod device;
@@ -46,6 +48,8 @@ mod ffi;
 mod group;
 mod logging;
 mod number;
+#[cfg(feature = "programs")]
+mod perf;
 mod request;
 mod schedule;
 mod status;
@@ -54,6 +58,9 @@ mod uneven;
 
 pub use bootstrap::UniqueId;
 pub use call::MAX_RANKS;
+#[cfg(feature = "programs")]
+#[doc(hidden)]
+pub use cli::run_program;
 pub use communicator::{Communicator, Transport};
 pub use device::gpu::{DeviceBuffer, Graph, Stream};
 pub use device::{Device, MemoryInfo};

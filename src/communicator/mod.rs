@@ -11,6 +11,8 @@
 mod card;
 mod derive;
 mod link_test;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
 mod neighbours;
 mod network;
 mod peer_access;

@@ -1,0 +1,5 @@
+//! The `convoke` program.
+
+fn main() -> std::process::ExitCode {
+    convoke::run_program(None)
+}

@@ -1,0 +1,88 @@
+//! The programs' command line. Whatever goes wrong ends here, as one line and an exit status.
+
+pub(crate) mod job;
+pub(crate) mod output;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+use crate::error::{ErrorKind, Result, error};
+use crate::perf::{self, Benchmark};
+
+/// The exit status for a command line or a setting that was refused.
+const REFUSED: u8 = 2;
+
+/// Collective communication across AMD GPUs, NVIDIA GPUs and host memory
+#[derive(Parser)]
+#[command(name = "convoke", version, args_override_self = true)]
+enum Command {
+    /// Time a collective over a range of sizes, and check its results
+    Perf {
+        /// all_reduce, all_gather, reduce_scatter, broadcast, reduce, alltoall, gather, scatter or sendrecv
+        collective: Benchmark,
+        #[command(flatten)]
+        options: Box<perf::Options>,
+    },
+    /// Draw the JSON files of perf runs in one picture
+    Plot {
+        /// Files that perf wrote with --json
+        #[arg(required = true, value_name = "RUN")]
+        runs: Vec<PathBuf>,
+        /// The SVG file to write
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
+}
+
+/// The `main` of `convoke`, or of the perf program of a `collective`. No other thread may be running.
+pub fn run_program(collective: Option<&str>) -> ExitCode {
+    let name = collective.map_or("convoke".into(), |collective| format!("{collective}_perf"));
+    crate::logging::install();
+    let outcome = match parse(&name, collective) {
+        Ok(command) => command.run(),
+        Err(help) if is_help(&help) => {
+            output::print(help.render().to_string().trim_end()).map(|()| ExitCode::SUCCESS)
+        }
+        Err(mistake) => Err(error!(InvalidArgument, "{} (see --help)", one_line(&mistake))),
+    };
+    outcome.unwrap_or_else(|error| {
+        output::complain(&format!("{name}: {error}"));
+        if error.kind() == ErrorKind::InvalidArgument { REFUSED.into() } else { ExitCode::FAILURE }
+    })
+}
+
+impl Command {
+    fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Perf { collective, options } => perf::main(collective, &options)?,
+            Self::Plot { runs, output } => perf::plot(&runs, &output)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn parse(name: &str, collective: Option<&str>) -> Result<Command, clap::Error> {
+    let Some(collective) = collective else { return Command::try_parse() };
+    let about = format!("Time {collective} over a range of sizes, and check its results");
+    let matches = perf::Options::command().name(name.to_owned()).about(about).try_get_matches()?;
+    let collective =
+        collective.parse().map_err(|why| clap::Error::raw(clap::error::ErrorKind::InvalidValue, why))?;
+    Ok(Command::Perf { collective, options: FromArgMatches::from_arg_matches(&matches)? })
+}
+
+fn is_help(error: &clap::Error) -> bool {
+    !error.use_stderr() || error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+}
+
+/// The cause and any suggestion, without the usage that clap puts after them.
+fn one_line(mistake: &clap::Error) -> String {
+    let text = mistake.render().to_string();
+    let is_wanted = |part: &&str| part.starts_with("error: ") || part.contains("similar");
+    let parts = text.split("\n\n").filter(is_wanted).map(|part| {
+        let words = part.split_whitespace().skip_while(|word| matches!(*word, "error:" | "tip:"));
+        words.collect::<Vec<_>>().join(" ")
+    });
+    parts.collect::<Vec<_>>().join("; ")
+}

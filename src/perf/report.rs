@@ -1,0 +1,98 @@
+//! Where the first process of a job sends its results: the table, the progress bar, JSON and the plot.
+
+use std::fs;
+use std::path::Path;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::case::Case;
+use super::options::Options;
+use super::record::Run;
+use super::{plot, size, table};
+use crate::cli::output;
+use crate::error::{Error, Result, error};
+
+pub(super) struct Report<'a> {
+    options: &'a Options,
+    earlier: Vec<Run>,
+    /// On standard error, if that is a terminal. It is drawn between measurements, never during one.
+    progress: ProgressBar,
+}
+
+impl<'a> Report<'a> {
+    /// Tries every file now, so that a mistake in a name does not cost a whole run.
+    pub fn new(options: &'a Options) -> Result<Self> {
+        let earlier = options.compare.iter().map(|path| Run::open(path)).collect::<Result<_>>()?;
+        options
+            .json
+            .iter()
+            .filter(|path| !is_standard_output(path))
+            .try_for_each(|path| try_writing(path))?;
+        options.plot.iter().try_for_each(|path| plot::check_name(path).and_then(|()| try_writing(path)))?;
+        Ok(Self { options, earlier, progress: ProgressBar::hidden() })
+    }
+
+    pub fn begin(&mut self, header: &str, cases: usize) -> Result<()> {
+        self.print(header)?;
+        let style = ProgressStyle::with_template("[{bar:30}] {pos}/{len} {elapsed:>4}  {wide_msg}");
+        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
+        self.progress =
+            ProgressBar::new(cases as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+        Ok(())
+    }
+
+    pub fn announce(&self, case: &Case) {
+        self.progress.set_message(format!(
+            "{} of {}",
+            case.benchmark.name(),
+            size::show(case.bytes() as u64)
+        ));
+        self.progress.force_draw();
+    }
+
+    pub fn row(&self, row: &super::record::Row) -> Result<()> {
+        self.progress.inc(1);
+        self.print(&table::row(row))
+    }
+
+    pub fn end(&mut self, run: &Run) -> Result<()> {
+        self.progress.finish_and_clear();
+        self.print(&table::footer(run))?;
+        if let Some(path) = &self.options.json {
+            let text = serde_json::to_string_pretty(run).map_err(|why| error!(Internal, "{why}"))?;
+            if is_standard_output(path) { output::print(&text) } else { save(path, &(text + "\n")) }?;
+        }
+        if let Some(path) = &self.options.plot {
+            self.earlier.insert(0, run.clone());
+            save(path, &plot::draw(&self.earlier)?)?;
+        }
+        Ok(())
+    }
+
+    fn print(&self, text: &str) -> Result<()> {
+        if self.options.json.as_deref().is_some_and(is_standard_output) {
+            return Ok(());
+        }
+        self.progress.suspend(|| output::print(text))
+    }
+}
+
+pub(super) fn save(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text).map_err(|cause| Error::system(format_args!("write {}", path.display()), cause))
+}
+
+fn is_standard_output(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+/// Leaves an old file as it is, and no new one behind.
+fn try_writing(path: &Path) -> Result<()> {
+    let tried = match fs::metadata(path) {
+        // Closing a pipe would tell its reader that all has been said.
+        Ok(found) if !found.is_file() && !found.is_dir() => Ok(()),
+        Ok(_) => fs::File::options().append(true).open(path).map(drop),
+        Err(_) if path.is_symlink() => Ok(()),
+        Err(_) => fs::File::create_new(path).and_then(|_| fs::remove_file(path)),
+    };
+    tried.map_err(|cause| error!(InvalidArgument, "cannot write {}: {cause}", path.display()))
+}
