@@ -55,6 +55,8 @@ pub(crate) struct Config {
     pub shared_memory: bool,
     /// Not `NCCL_IB_DISABLE`.
     pub fabric: bool,
+    /// `FI_PROVIDER`, which libfabric reads too.
+    pub provider: Option<String>,
 }
 
 impl Config {
@@ -85,6 +87,7 @@ impl Config {
             peer_access: !switch("NCCL_P2P_DISABLE", false)?,
             shared_memory: !switch("NCCL_SHM_DISABLE", false)?,
             fabric: !switch("NCCL_IB_DISABLE", false)?,
+            provider: text("FI_PROVIDER"),
         })
     }
 

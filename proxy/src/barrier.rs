@@ -22,16 +22,25 @@ use crate::{epoch, hooks};
 
 /// With the wait for a runtime that is warming up, this holds up exit for less than 2 s.
 const EXIT_DEADLINE: Duration = Duration::from_secs(1);
+/// The part of that for which listeners may keep the gate open.
+const LAST_CALLS: Duration = Duration::from_millis(250);
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(5);
 
 static LISTENERS: ForkLocal<Mutex<Vec<Weak<dyn Drain>>>> = ForkLocal::new();
 /// The listeners that ran at exit. Ours may be the last reference, and a destructor might block.
 static DRAINED: OnceLock<Vec<Arc<dyn Drain>>> = OnceLock::new();
+/// Likewise, those that exit waited for.
+static AWAITED: OnceLock<Vec<Arc<dyn Drain>>> = OnceLock::new();
 
 /// Something that has to be told before the proxies stop.
 pub trait Drain: Send + Sync {
     /// Raises abort words and queues goodbyes. Must not block or call a driver.
     fn drain(&self);
+
+    /// Whether the gate may close. Exit waits briefly for this, while proxies run on. Must not block.
+    fn is_ready(&self) -> bool {
+        true
+    }
 }
 
 /// Has `listener` run once, at exit or at the next [`shutdown`], if it still lives then.
@@ -103,6 +112,9 @@ impl std::error::Error for Stuck {}
 /// The barrier. It returns only if no other thread is in a driver, and none can enter one.
 pub(crate) fn at_exit(status: c_int) {
     let deadline = Instant::now() + EXIT_DEADLINE;
+    if GATE.state() == State::Running {
+        wait_for_listeners(Instant::now() + LAST_CALLS);
+    }
     if !GATE.drain() {
         // An earlier registration of the hook has run, or another thread is exiting too.
         wait_until(deadline, || GATE.state() == State::Closed);
@@ -117,6 +129,13 @@ pub(crate) fn at_exit(status: c_int) {
     // A proxy that outstays the deadline is outside the gate, where it can do no harm.
     let _ = join(&proxies, deadline);
     GATE.close();
+}
+
+fn wait_for_listeners(deadline: Instant) {
+    let Some(all) = LISTENERS.get().try_lock_until(deadline).map(|listeners| listeners.clone()) else { return };
+    let listeners: Vec<_> = all.iter().filter_map(Weak::upgrade).collect();
+    contain(|| _ = wait_until(deadline, || listeners.iter().all(|listener| listener.is_ready())));
+    AWAITED.get_or_init(|| listeners);
 }
 
 fn run_listeners(deadline: Instant) -> Vec<Arc<dyn Drain>> {

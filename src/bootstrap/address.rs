@@ -60,7 +60,7 @@ pub(super) fn hostname() -> String {
 }
 
 /// The addresses of this host that peers should try, likeliest first.
-pub(super) fn candidates(config: &Config) -> Result<Vec<IpAddr>> {
+pub(crate) fn candidates(config: &Config) -> Result<Vec<IpAddr>> {
     let interfaces = match interfaces() {
         Ok(interfaces) => interfaces,
         Err(cause) if super::socket::is_shortage(&cause) || config.interfaces.is_some() => {

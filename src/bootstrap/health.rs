@@ -111,6 +111,11 @@ impl Health {
         self.tell(Event::Severed(peer));
     }
 
+    /// Whether `peer` has said goodbye.
+    pub fn has_left(&self, peer: usize) -> bool {
+        self.mailbox.lock().gone.contains_key(&peer)
+    }
+
     /// Records the latest call, for reports.
     #[inline]
     pub fn note_call(&self, call: Descriptor) {

@@ -32,6 +32,7 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use address::candidates as own_addresses;
 pub(crate) use group::Peer;
 pub(crate) use health::Health;
 pub use id::UniqueId;

@@ -10,6 +10,7 @@
 
 mod card;
 mod derive;
+mod fabric;
 mod link_test;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
@@ -54,6 +55,8 @@ pub enum Transport {
     SharedMemory,
     /// TCP connections.
     Tcp,
+    /// A provider of libfabric.
+    Fabric,
 }
 
 impl Communicator {
@@ -161,6 +164,7 @@ impl fmt::Display for Transport {
             Self::PeerMemory => "peer memory",
             Self::SharedMemory => "shared memory",
             Self::Tcp => "TCP",
+            Self::Fabric => "libfabric",
         })
     }
 }

@@ -74,7 +74,7 @@ impl Rank {
 
     /// Makes the route's connections if this is its first use.
     pub fn open_route(&self, route: Route) -> Result<()> {
-        let paths = || network::open_route(&self.member, route, self.setting.sizing.transfer_lanes);
+        let paths = || network::open_route(&self.member, &self.setting, route);
         let opened = match &self.executor {
             Executor::Host(host) => {
                 let mut engine = host.engine.lock();

@@ -7,6 +7,7 @@ use convoke_transports::read_process;
 use serde::{Deserialize, Serialize};
 
 use super::card::{self, Card};
+use super::fabric::Trial;
 use super::neighbours::Neighbours;
 use super::peer_access::{self, PeerAccess};
 use super::rank::{Executor, HostRank};
@@ -56,12 +57,15 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     let is_direct = |peer: &usize| access.regions.iter().any(|(linked, ..)| linked == peer);
     let shared = neighbours.share_memory(&neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect::<Vec<_>>())?;
     let remote: Vec<_> = peers.iter().copied().filter(|peer| !neighbours.ranks.contains(peer)).collect();
-    let mut paths = network::connect(member, &remote, sizing.lanes)?;
+    let (identity, bus_id) = (cards[0].beacon.1, gpu.as_ref().map(|gpu| &*gpu.info().identity.bus_id));
+    let trial = Trial { member, health: &health, config, sizing, key: identity, gpu: bus_id, peers: &remote };
+    let fabric = if topology.hosts() > 1 { trial.run()? } else { None };
+    let mut paths = network::connect(member, fabric.as_ref(), &remote, sizing.lanes)?;
 
     let used = [
         (Transport::PeerMemory, access.regions.len() > 1),
         (Transport::SharedMemory, shared.iter().any(|(peer, _)| *peer != rank)),
-        (Transport::Tcp, !remote.is_empty()),
+        (if fabric.is_some() { Transport::Fabric } else { Transport::Tcp }, !remote.is_empty()),
     ];
     let findings = member.all_gather(&Findings {
         mapping: mapping(member, &topology, &cards, &access),
@@ -81,7 +85,7 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         }
     }
     paths.sort_unstable_by_key(|(peer, _)| *peer);
-    let setting = Arc::new(Setting { rank, topology: topology.with_mapping(mapping), sizing, health });
+    let setting = Arc::new(Setting { rank, topology: topology.with_mapping(mapping), sizing, health, fabric });
     let executor = match gpu {
         Some(gpu) => Executor::Gpu(Launcher::new(setting.clone(), gpu, paths, routes)?.into()),
         None => {
@@ -98,7 +102,7 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     if rank == 0 {
         announce(&setting, mapping, &transports, &findings);
     }
-    Ok(Outfit { setting, executor, transports, identity: cards[0].beacon.1 })
+    Ok(Outfit { setting, executor, transports, identity })
 }
 
 /// What this rank can do to every peer's buffers.

@@ -11,6 +11,7 @@ mod sizing;
 use std::sync::Arc;
 
 use convoke_transports::Port;
+use convoke_transports::fabric::Fabric;
 use convoke_transports::tcp::{Receiver, Sender};
 
 pub(crate) use sizing::Sizing;
@@ -25,6 +26,8 @@ pub(crate) struct Setting {
     pub topology: Topology,
     pub sizing: Sizing,
     pub health: Arc<Health>,
+    /// It carries the far side of the paths to other hosts, unless those are sockets.
+    pub fabric: Option<Fabric>,
 }
 
 /// How one lane reaches one peer.

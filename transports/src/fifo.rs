@@ -6,6 +6,7 @@
 //! |---|---|
 //! | 0 | the credit: how many of the owner's messages the peer has consumed |
 //! | 64, 72 | whether the peer has withdrawn its buffers, and whether it claims the owner's |
+//! | 80 | whether the peer is a carrier that consumes a message only once it has left the process |
 //! | 128 | [`CELLS`] cells of 128 bytes, each the header of one message |
 //! | 1,152 | the slots, then the lines of a GPU's flagged wire |
 //!
@@ -29,6 +30,7 @@ pub const INLINE_BYTES: usize = CELL_BYTES - size_of::<Label>();
 const CREDIT_AT: usize = 0;
 const WITHDRAWN_AT: usize = 64;
 const CLAIM_AT: usize = 72;
+const FLUSHES_AT: usize = 80;
 const CELLS_AT: usize = 128;
 const CELL_BYTES: usize = 128;
 const DATA_AT: usize = CELLS_AT + CELLS as usize * CELL_BYTES;
@@ -144,13 +146,13 @@ impl Fifo {
     /// The next incoming message's label, if it has arrived. Its data is then there too.
     #[inline]
     pub fn label(&self) -> Option<Label> {
-        self.untagged(0)
+        self.untagged(self.received, 0)
     }
 
     /// The extra words of the next incoming message, if they have arrived.
     #[inline]
     pub fn extra(&self) -> Option<[u64; 2]> {
-        self.untagged(16)
+        self.untagged(self.received, 16)
     }
 
     /// Where the next incoming message's data is.
@@ -165,6 +167,31 @@ impl Fifo {
         self.received += 1;
         // Release: pairs with `has_room`.
         self.word(self.theirs, CREDIT_AT).store(self.received, Release);
+    }
+
+    /// Whether all that was sent has left this process, or never will. Only a carrier ever holds any back.
+    #[inline]
+    pub fn is_flushed(&mut self) -> bool {
+        // Relaxed: the word guards no data.
+        self.word(self.mine, FLUSHES_AT).load(Relaxed) == 0 || self.has_room(0)
+    }
+
+    /// For a carrier: says whether the peer should wait for its credit in [`is_flushed`](Self::is_flushed).
+    pub(crate) fn promise_flush(&self, promised: bool) {
+        self.word(self.theirs, FLUSHES_AT).store(promised.into(), Relaxed);
+    }
+
+    /// For a carrier with several messages under way: the slot of the one `ahead` of the next to be sent, if free.
+    pub(crate) fn free_slot(&mut self, ahead: u64) -> Option<*mut u8> {
+        let outstanding = (self.geometry.depth as u64 - 1).checked_sub(ahead)?;
+        self.has_room(outstanding).then(|| self.theirs.wrapping_add(self.data_at(self.sent + ahead, false)))
+    }
+
+    /// Likewise: the label, length and slot of the message `ahead` of the next incoming one, if it has arrived.
+    pub(crate) fn peek(&self, ahead: u64) -> Option<(Label, u64, *mut u8)> {
+        let message = self.received + ahead;
+        let (label, [len, _]) = (self.untagged(message, 0)?, self.untagged(message, 16)?);
+        Some((label, len, self.mine.wrapping_add(self.data_at(message, false))))
     }
 
     /// Claims the peer's buffers, or lets go. After a claim come a `SeqCst` fence and
@@ -191,12 +218,12 @@ impl Fifo {
     }
 
     #[inline]
-    fn untagged(&self, offset: usize) -> Option<[u64; 2]> {
-        let at = cell_at(self.received) + offset;
+    fn untagged(&self, message: u64, offset: usize) -> Option<[u64; 2]> {
+        let at = cell_at(message) + offset;
         // Acquire: pairs with `post`. A kernel's words land in any order, so each has its tag.
         let second = self.word(self.mine, at + 8).load(Acquire);
         let first = self.word(self.mine, at).load(Relaxed);
-        let tag = (self.received + 1) as u8;
+        let tag = (message + 1) as u8;
         (first as u8 == tag && second as u8 == tag).then_some([first >> 8, second >> 8])
     }
 

@@ -2,10 +2,11 @@
 //!
 //! Ranks that share memory talk through a [`Fifo`]. Between hosts a host rank drives a [`tcp`] stream
 //! itself, while a GPU rank keeps to its FIFO and a [`Carrier`] takes the messages from there, on the
-//! [`progress`] proxy.
+//! [`progress`] proxy. On a [`fabric`] both kinds of rank keep to FIFOs.
 
 mod backoff;
 mod carrier;
+pub mod fabric;
 mod fifo;
 mod process;
 pub mod progress;

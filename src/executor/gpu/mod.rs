@@ -12,6 +12,8 @@ mod transfer;
 
 use std::sync::Arc;
 
+use convoke_transports::fabric::Fabric;
+
 pub(crate) use self::collective::launch_collectives;
 use self::collective::Program;
 pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
@@ -101,7 +103,8 @@ impl Launcher {
         if self.activity.launched() > 0 {
             self.state.read(0, &mut finished)?;
         }
-        Ok(u64::from_ne_bytes(finished) >= self.activity.launched() && self.links.is_flushed())
+        let is_flushed = || self.links.is_flushed() && self.setting.fabric.as_ref().is_none_or(Fabric::is_flushed);
+        Ok(u64::from_ne_bytes(finished) >= self.activity.launched() && is_flushed())
     }
 
     /// The GPU, if graphs may be replaying this rank's kernels there, which only it can tell.
@@ -113,6 +116,7 @@ impl Launcher {
     #[inline]
     fn approach(&mut self, stream: RawStream, capture: Option<u64>) -> Result<()> {
         self.links.expect_traffic();
+        self.setting.fabric.iter().for_each(Fabric::wake);
         self.order.follow(&self.gpu, &self.activity, self.state.address(), stream, capture)
     }
 

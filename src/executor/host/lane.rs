@@ -122,7 +122,7 @@ impl Lane {
                 }
                 (run.round, run.done) = (0, run.done + run.plan.cut.slice_bytes);
             }
-            if self.has_sockets && !flush(&mut self.links, call, turn) {
+            if (self.has_sockets || setting.fabric.is_some()) && !flush(&mut self.links, call, turn) {
                 return Ok(());
             }
             turn.finish_part(run.ticket);

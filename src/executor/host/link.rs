@@ -60,8 +60,10 @@ impl Link {
     /// Whether all that was sent has left this process.
     #[inline]
     pub fn is_flushed(&mut self, peer: usize, call: Descriptor, turn: &mut Turn) -> bool {
-        let Self::Socket(socket) = self else { return true };
-        let flushed = socket.flush(peer, turn);
+        let flushed = match self {
+            Self::Memory(fifo) => fifo.is_flushed(),
+            Self::Socket(socket) => socket.flush(peer, turn),
+        };
         turn.watch.needs(peer, call, flushed)
     }
 

@@ -13,6 +13,7 @@ mod watch;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use convoke_transports::fabric::Fabric;
 use convoke_transports::progress::Pace;
 
 use self::lane::{Lane, Run};
@@ -120,7 +121,9 @@ impl Engine {
         self.turn.moved = false;
         self.turn.watch.start_turn();
         let lanes = self.lanes.iter_mut().try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn));
-        if let Err(error) = lanes.and_then(|()| self.transfers.advance(&mut self.turn)) {
+        let outcome = lanes.and_then(|()| self.transfers.advance(&mut self.turn));
+        self.turn.moved |= self.setting.fabric.as_ref().is_some_and(Fabric::carry);
+        if let Err(error) = outcome {
             self.setting.health.fail(error);
             self.give_up();
         } else if !self.turn.moved {

@@ -1,0 +1,110 @@
+//! Loads libfabric behind the gate, and turns its return codes into errors.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::Arc;
+use std::{io, mem, ptr};
+
+use convoke_proxy::{Gated, Lookup, PerProcess, Refused, Symbols};
+use rustix::process::{Resource, getrlimit};
+
+use super::sys::{FI_ERRNO_OFFSET, Functions};
+
+static LOADED: PerProcess<Gated<Functions>> = PerProcess::new();
+
+#[derive(Clone)]
+pub(super) struct Library(Arc<Gated<Functions>>);
+
+impl Library {
+    pub fn load() -> io::Result<Self> {
+        let resolve = |symbols: &Symbols| {
+            // SAFETY: `Functions` has the signatures of `rdma/fabric.h`.
+            unsafe {
+                Ok(Functions {
+                    getinfo: symbols.get("fi_getinfo")?,
+                    dupinfo: symbols.get("fi_dupinfo")?,
+                    freeinfo: symbols.get("fi_freeinfo")?,
+                    fabric: symbols.get("fi_fabric")?,
+                    strerror: symbols.get("fi_strerror")?,
+                })
+            }
+        };
+        // SAFETY: libfabric's constructors, and those of what it links, are meant to run in any process.
+        let load = || unsafe { Gated::load("libfabric.so.1", Lookup::Anywhere, resolve) };
+        LOADED.get_or_try_init(|| keeping_signal_handlers(load)).map(Self).map_err(io::Error::other)
+    }
+
+    /// Makes the call `name`, whose result is `f`'s.
+    pub fn enter<R>(&self, name: &'static str, f: impl FnOnce(&Functions) -> R) -> io::Result<R> {
+        self.0.call(name, f).map_err(io::Error::other)
+    }
+
+    /// Makes the call `name`, which returns a count or a negated error code.
+    pub fn call(&self, name: &'static str, f: impl FnOnce(&Functions) -> c_int) -> io::Result<usize> {
+        let code = self.enter(name, f)?;
+        usize::try_from(code).map_err(|_| self.error(name, -code))
+    }
+
+    /// What `code` means for `name`. Of the kind `OutOfMemory` if the limit on locked memory may be to blame.
+    pub fn error(&self, name: &str, code: c_int) -> io::Error {
+        // SAFETY: `fi_strerror` takes any code, and returns a string that is never freed.
+        let words = self.enter("fi_strerror", |fi| unsafe { text((fi.strerror)(code)) }).unwrap_or_default();
+        let short_of_memory = code == libc::ENOMEM || name == "fi_mr_reg" && [libc::EPERM, libc::EAGAIN].contains(&code);
+        match getrlimit(Resource::Memlock).current {
+            Some(limit) if short_of_memory => io::Error::new(
+                io::ErrorKind::OutOfMemory,
+                format!("{name}: {words}; the limit on locked memory (ulimit -l) is {} KiB", limit >> 10),
+            ),
+            _ if code == libc::ENOMEM || code >= FI_ERRNO_OFFSET => io::Error::other(format!("{name}: {words}")),
+            _ => io::Error::new(io::Error::from_raw_os_error(code).kind(), format!("{name}: {words}")),
+        }
+    }
+}
+
+/// Whether `error` only says that the gate is closed.
+pub(super) fn is_refusal(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<Refused>())
+}
+
+/// # Safety
+/// `string` is null, or a C string.
+pub(super) unsafe fn text(string: *const c_char) -> String {
+    // SAFETY: passed on from the caller.
+    if string.is_null() { String::new() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned() }
+}
+
+/// Distributions link libfabric to the PSM libraries, whose constructors take these signals over, hardware or
+/// not: Ctrl-C would no longer reach Python, and a crash would leave a file in the working directory.
+fn keeping_signal_handlers<R>(load: impl FnOnce() -> R) -> R {
+    use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
+
+    let before = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|signal| (signal, action(signal)));
+    let loaded = load();
+    for (signal, old) in before {
+        let handler = action(signal).sa_sigaction;
+        // The program may have set a handler of its own meanwhile.
+        if handler != old.sa_sigaction && ["libinfinipath", "libpsm"].iter().any(|name| home(handler).contains(name)) {
+            // SAFETY: this is the action that the program had chosen.
+            unsafe { libc::sigaction(signal, &old, ptr::null_mut()) };
+        }
+    }
+    loaded
+}
+
+fn action(signal: c_int) -> libc::sigaction {
+    // SAFETY: zeros are a valid action, which the call only overwrites.
+    unsafe {
+        let mut action = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action
+    }
+}
+
+/// The path of the library that holds `address`; empty if none does.
+fn home(address: usize) -> String {
+    // SAFETY: `dladdr` takes any address, and leaves the name null unless it finds one.
+    unsafe {
+        let mut found: libc::Dl_info = mem::zeroed();
+        libc::dladdr(address as *const _, &mut found);
+        text(found.dli_fname)
+    }
+}
