@@ -139,10 +139,10 @@ fn the_reference_rounds_as_the_hardware_and_the_half_crate_do() {
         let value = f32::from_bits(bits);
         if !value.is_nan() {
             let round = |data_type| format(data_type).round(value.into());
-            assert_eq!(format(DataType::F32).value(bits.into()), value.into());
-            assert_eq!(round(DataType::F32), bits.into());
-            assert_eq!(round(DataType::F16), half::f16::from_f32(value).to_bits().into());
-            assert_eq!(round(DataType::Bf16), half::bf16::from_f32(value).to_bits().into());
+            assert_eq!(format(DataType::F32).value(bits.into()), f64::from(value));
+            assert_eq!(round(DataType::F32), u64::from(bits));
+            assert_eq!(round(DataType::F16), u64::from(half::f16::from_f32(value).to_bits()));
+            assert_eq!(round(DataType::Bf16), u64::from(half::bf16::from_f32(value).to_bits()));
         }
     }
     for (data_type, largest) in [(DataType::F8E4M3, 448.0), (DataType::F8E5M2, 57344.0)] {
