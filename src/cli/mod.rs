@@ -1,8 +1,13 @@
 //! The programs' command line. Whatever goes wrong ends here, as one line and an exit status.
 
 pub(crate) mod job;
+mod library;
 pub(crate) mod output;
+mod run;
+mod shim;
+mod stub;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -34,6 +39,17 @@ enum Command {
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
     },
+    /// Lay out headers, libraries, and pkg-config and CMake files under NCCL's and RCCL's names
+    Shim {
+        /// The folder that gets include/ and lib/
+        dir: PathBuf,
+    },
+    /// Run a program that was built for NCCL or RCCL on convoke
+    Run {
+        /// The program and its arguments, after --
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
 }
 
 /// The `main` of `convoke`, or of the perf program of a `collective`. No other thread may be running.
@@ -58,6 +74,8 @@ impl Command {
         match self {
             Self::Perf { collective, options } => perf::main(collective, &options)?,
             Self::Plot { runs, output } => perf::plot(&runs, &output)?,
+            Self::Shim { dir } => shim::main(&dir)?,
+            Self::Run { command } => run::main(&command)?,
         }
         Ok(ExitCode::SUCCESS)
     }

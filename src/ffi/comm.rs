@@ -112,10 +112,8 @@ impl Comm {
         }
     }
 
-    /// Refuses new work, and waits for the old.
+    /// Waits for the work so far, then refuses more. A communicator that has failed can still shrink.
     pub fn finalize(&self) -> Result<()> {
-        let communicator = self.working()?;
-        self.finalized.store(true, Relaxed);
-        communicator.synchronize()
+        self.working()?.synchronize().map(|()| self.finalized.store(true, Relaxed))
     }
 }

@@ -1,10 +1,11 @@
 //! The functions that end communicators, and the library.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use super::boundary::{export, extend};
 use super::comm::{COMMS, Comm};
-use super::group::REQUESTS;
+use super::group::{self, REQUESTS};
 use super::table::Handle;
 use crate::error::{Result, error};
 
@@ -15,11 +16,16 @@ export!(
 
     /// A failure is not this function's to report: the communicator is gone either way.
     fn ncclCommDestroy(comm: Handle) -> Result<()> {
-        end(comm, |comm| drop(comm.stop_starting().map(|communicator| communicator.synchronize())))
+        end(comm, |comm| {
+            let Some(communicator) = comm.stop_starting() else { return };
+            let _ = communicator.synchronize();
+            // The open group may hold calls of this rank, which dropping it at the group's end waits for.
+            group::adopt(comm, true);
+        })
     }
 
     fn ncclCommAbort(comm: Handle) -> Result<()> {
-        end(comm, Comm::abort)
+        end(comm, |comm| comm.abort())
     }
 
     fn ncclCommRevoke(comm: Handle, flags: c_int) -> Result<()> {
@@ -43,12 +49,12 @@ extend!(
 );
 
 /// The handle stays good while `ending` runs, so that an abort can release a destroy.
-fn end(handle: Handle, ending: impl FnOnce(&Comm)) -> Result<()> {
+fn end(handle: Handle, ending: impl FnOnce(&Arc<Comm>)) -> Result<()> {
     // Destructors run in forked children and after a shutdown too, and some treat an error as fatal.
     if handle == Handle::NULL || COMMS.bereaved(handle).is_some() {
         return Ok(());
     }
-    ending(&*COMMS.get(handle)?);
+    ending(&COMMS.get(handle)?);
     COMMS.remove(handle);
     Ok(())
 }

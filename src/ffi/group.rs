@@ -146,7 +146,8 @@ pub(super) unsafe fn submit_all(
     })
 }
 
-/// Leaves a start-up to the open group. False if there is none.
+/// Has the open group keep `comm` until its end, and wait there for its start-up if `waits`. False if there is
+/// no open group.
 pub(super) fn adopt(comm: &Arc<Comm>, waits: bool) -> bool {
     with_open(|open| if waits { &mut open.awaited } else { &mut open.unawaited }.push(comm.clone())).is_some()
 }

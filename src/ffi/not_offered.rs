@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::ffi::c_int;
 
-use super::boundary::{Code, Reply, export};
+use super::boundary::{Code, Reply, enter, export};
 use super::group;
 use crate::error::{Result, error};
 
@@ -27,6 +27,12 @@ not_offered! {
     NoTeam, "device-side API": ncclTeamLsa ncclTeamWorld;
     (), "one-sided calls": ncclPutSignal ncclSignal ncclWaitSignal;
     (), "suspension of communicators": ncclCommMemStats ncclCommResume ncclCommSuspend;
+}
+
+/// `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&)`, which has C++ linkage.
+#[unsafe(export_name = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE")]
+extern "C" fn dump() -> Code {
+    enter::<()>(|| Err(error!(InvalidUsage, "convoke does not offer ncclCommDump")))
 }
 
 /// The reply of a function that returns an `ncclTeam_t` and so cannot return a code: a team of no ranks.

@@ -20,6 +20,10 @@ const TAG: u64 = 0x43 << 56;
 
 /// All serial numbers are relaxed: they only need to differ and to grow.
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+static FIRST_SERIAL: ForkLocal<FirstSerial> = ForkLocal::new();
+
+/// The first serial number of this process. Lower ones are an ancestor's.
+struct FirstSerial(u64);
 
 /// From the top: [`TAG`], the serial number, the slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,8 +39,6 @@ pub(super) struct Table<T> {
 struct Slots<T> {
     pages: Box<[OnceLock<Box<[Slot<T>]>>]>,
     vacancies: Mutex<Vacancies>,
-    /// Serial numbers below this are an ancestor's, if there is one.
-    inherited: u64,
     /// Serial numbers below this were swept away by a shutdown.
     swept: AtomicU64,
 }
@@ -61,6 +63,8 @@ impl Handle {
     }
 
     fn new(slot: usize) -> Self {
+        // It is taken at first use, which must come before this process counts.
+        FIRST_SERIAL.get();
         Self(TAG + NEXT_SERIAL.fetch_add(1, Relaxed) * SLOTS as u64 + slot as u64)
     }
 
@@ -70,7 +74,8 @@ impl Handle {
 
     /// `None` if convoke never gave it out.
     fn serial(self) -> Option<u64> {
-        Some(self.0.checked_sub(TAG)? / SLOTS as u64).filter(|&serial| serial < NEXT_SERIAL.load(Relaxed))
+        Some(self.0.checked_sub(TAG)? / SLOTS as u64)
+            .filter(|serial| (1..NEXT_SERIAL.load(Relaxed)).contains(serial))
     }
 }
 
@@ -120,7 +125,7 @@ impl<T> Table<T> {
     /// Whether a fork or a shutdown has come between the handle and its object.
     pub fn bereaved(&self, handle: Handle) -> Option<Refused> {
         let (slots, serial) = (self.slots.get(), handle.serial()?);
-        let inherited = (serial < slots.inherited).then_some(Refused::Forked);
+        let inherited = (serial < FIRST_SERIAL.get().0).then_some(Refused::Forked);
         inherited.or((serial < slots.swept.load(Relaxed)).then_some(Refused::ShutDown))
     }
 
@@ -150,9 +155,14 @@ impl<T> Default for Slots<T> {
         Self {
             pages: (0..SLOTS / PAGE).map(|_| OnceLock::new()).collect(),
             vacancies: Mutex::default(),
-            inherited: NEXT_SERIAL.load(Relaxed),
             swept: AtomicU64::new(0),
         }
+    }
+}
+
+impl Default for FirstSerial {
+    fn default() -> Self {
+        Self(NEXT_SERIAL.load(Relaxed))
     }
 }
 

@@ -28,7 +28,8 @@ pub fn compile_c(source: impl AsRef<Path>, program: &Path, flags: &[&str]) -> Op
     let folder = library.parent().unwrap();
     command.current_dir(project_dir()).args(["-g", "-O1", "-Wall", "-Werror", "-pthread", "-Iinclude"]);
     command.arg(source.as_ref()).arg("-o").arg(program).arg("-L").arg(folder).arg("-lconvoke");
-    command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(folder).args(flags);
+    // Unlike DT_RUNPATH, DT_RPATH comes before cargo's LD_LIBRARY_PATH, which may hold an older build.
+    command.args(["-Wl,--disable-new-dtags", "-Xlinker", "-rpath", "-Xlinker"]).arg(folder).args(flags);
     Process::run(&mut command).success();
     Some(())
 }

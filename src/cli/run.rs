@@ -1,0 +1,89 @@
+//! `convoke run -- COMMAND`: runs a program that was built for NCCL or RCCL on convoke.
+//!
+//! A search path cannot do that, since `DT_RPATH`, which PyTorch uses, is searched before `LD_LIBRARY_PATH`.
+//! But the loader searches for nothing if a loaded object has the wanted name as its SONAME. So for each name
+//! this preloads a stub with that SONAME. There is one copy of convoke however many names are asked for, and
+//! `dlsym` finds it through any stub.
+
+use std::ffi::OsString;
+use std::fs::{DirBuilder, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use super::library::{self, ALIASES, Content, SHARED};
+use super::stub::{HEADER, stub};
+use crate::error::{Error, Result, error};
+
+/// Becomes the command, so that its signals and its exit status are its own. Returns only with an error.
+pub(super) fn main(command: &[OsString]) -> Result<()> {
+    let (program, arguments) =
+        command.split_first().ok_or_else(|| error!(InvalidArgument, "there is no command to run"))?;
+    let mut preload = provide_stubs(&library::find()?)?;
+    preload.extend(env::var_os("LD_PRELOAD").filter(|list| !list.is_empty()));
+    let cause = Command::new(program).args(arguments).env("LD_PRELOAD", preload.join(":".as_ref())).exec();
+    Err(error!(System, "cannot run {}: {cause}", program.display()))
+}
+
+/// The paths to preload. The library comes first, ahead of any NCCL that is loaded by its full path.
+fn provide_stubs(library: &Path) -> Result<Vec<OsString>> {
+    let mut header = [0; HEADER];
+    File::open(library)
+        .and_then(|mut file| file.read_exact(&mut header))
+        .map_err(|cause| Error::system(format_args!("read {}", library.display()), cause))?;
+    let stubs = ALIASES.map(|name| (name, Content::Bytes(stub(&header, name))));
+    let files: Vec<_> = [(SHARED, Content::Link(library.into()))].into_iter().chain(stubs).collect();
+
+    let mut failures = Vec::new();
+    for folder in folders(library) {
+        let put = |(name, content): &(&str, Content)| {
+            content.put(&folder.join(name)).map(|()| folder.join(name).into())
+        };
+        match claim(&folder).and_then(|()| files.iter().map(put).collect()) {
+            Ok(paths) => return Ok(paths),
+            Err(failure) => failures.push(failure.to_string()),
+        }
+    }
+    Err(error!(
+        System,
+        "there is no place for the files to preload; set XDG_CACHE_HOME to one: {}",
+        failures.join("; ")
+    ))
+}
+
+/// Where the stubs may go, best first. They stay there, since the command's children need them too.
+fn folders(library: &Path) -> impl Iterator<Item = PathBuf> {
+    let key = BuildHasherDefault::<DefaultHasher>::default()
+        .hash_one((library, rustix::process::geteuid().as_raw()));
+    let variable = |name| env::var_os(name).map(PathBuf::from);
+    let home_cache = variable("HOME").map(|home| home.join(".cache"));
+    let places = [variable("XDG_CACHE_HOME"), home_cache, variable("TMPDIR"), Some("/tmp".into())];
+    // `LD_PRELOAD` has no way to quote these.
+    let can_preload = |place: &PathBuf| {
+        place.is_absolute() && !place.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte))
+    };
+    places
+        .into_iter()
+        .flatten()
+        .filter(can_preload)
+        .map(move |place| place.join(format!("convoke-{key:016x}")))
+}
+
+/// Makes `folder` if need be. Code is loaded from it, so it must be this user's alone.
+fn claim(folder: &Path) -> Result<()> {
+    let found = DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)
+        .and_then(|()| fs::symlink_metadata(folder));
+    let found = found.map_err(|cause| Error::system(format_args!("make {}", folder.display()), cause))?;
+    if !found.is_dir() || found.uid() != rustix::process::geteuid().as_raw() || found.mode() & 0o022 != 0 {
+        return Err(error!(System, "others can write to {}", folder.display()));
+    }
+    Ok(())
+}

@@ -1,0 +1,195 @@
+/* Every way to end a communicator, and the process. */
+
+#include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "client.h"
+
+/* Starts an all-reduce that may never end, and returns its request. */
+static convokeRequest_t start_sum(const Rank *me) {
+    int *data = upload(me->stream, INTS(1));
+    convokeRequest_t request;
+    OK(ncclGroupStart());
+    OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, me->comm, me->stream));
+    OK(convokeGroupEndAsync(&request));
+    return request;
+}
+
+static void check_cut_short(const Rank *me, convokeRequest_t request) {
+    CHECK((convokeRequestWait(request) == ncclSuccess) == on_gpu());
+    synchronize(me->stream);
+}
+
+ON_EVERY_RANK(finalize_waits_for_old_calls_and_refuses_new_ones) {
+    convokeRequest_t request = start_sum(me);
+    int done, count;
+    OK(ncclCommFinalize(me->comm));
+    OK(convokeRequestTest(request, &done));
+    CHECK(done);
+    FAILS(convokeBarrier(me->comm, me->stream), ncclInvalidUsage, "finalized");
+    OK(ncclCommCount(me->comm, &count));
+    OK(state_of(me->comm));
+}
+
+ON_EVERY_RANK(a_shrink_that_aborts_releases_the_parents_calls) {
+    convokeRequest_t request = me->rank != 1 ? start_sum(me) : NULL;
+    meet();
+    if (me->rank != 1) {
+        ncclComm_t child;
+        OK(ncclCommShrink(me->comm, INTS(1), &child, NULL, NCCL_SHRINK_ABORT));
+        check_cut_short(me, request);
+        OK(state_of(me->comm));
+        check_works(child, me->stream, me->rank / 2, 2);
+    }
+    meet();
+}
+
+ON_EVERY_RANK(a_destroy_in_a_group_waits_for_the_groups_calls) {
+    int *data = upload(me->stream, INTS(1));
+    OK(ncclGroupStart());
+    OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, me->comm, me->stream));
+    OK(ncclCommDestroy(me->comm));
+    /* The pause gives a rank that did not wait the time to leave. */
+    usleep(50000 * me->rank);
+    OK(ncclGroupEnd());
+    CHECK(holds(me->stream, data, INTS(RANKS)));
+    me->comm = NULL;
+}
+
+static void *destroy(void *comm) {
+    ncclResult_t result = ncclCommDestroy(comm);
+    CHECK(result == ncclSuccess || result == ncclInvalidArgument);
+    return NULL;
+}
+
+ON_EVERY_RANK(an_abort_releases_a_destroy) {
+    meet();
+    if (me->rank == 0) {
+        convokeRequest_t request = start_sum(me);
+        pthread_t destroyer;
+        pthread_create(&destroyer, NULL, destroy, me->comm);
+        /* Either order must work; the pause makes the harder one likely. */
+        usleep(50000);
+        OK(ncclCommAbort(me->comm));
+        pthread_join(destroyer, NULL);
+        check_cut_short(me, request);
+        me->comm = NULL;
+    }
+    meet();
+}
+
+static void race_calls_with_aborts(Rank *me) {
+    static ncclComm_t comm;
+    for (int round = 0; round < 20; round++) {
+        ncclUniqueId id = shared_id(me);
+        if (me->rank == 0) OK(convokeCommInitRank(&comm, 1, id, 0, "host", 0, NULL));
+        meet();
+        ncclResult_t result = ncclSuccess;
+        for (int call = 0; result == ncclSuccess; call++) {
+            if (me->rank == 0 && call == 10 * round) OK(ncclCommAbort(comm));
+            result = convokeBarrier(comm, NULL);
+        }
+        CHECK(result == ncclInvalidArgument || result == ncclInvalidUsage);
+    }
+}
+
+SCENARIO(an_abort_may_race_any_call) { on_threads(race_calls_with_aborts); }
+
+static void *abort_once_written(void *place) {
+    ncclComm_t comm;
+    while (!(comm = __atomic_load_n((ncclComm_t *)place, __ATOMIC_ACQUIRE))) usleep(1000);
+    OK(ncclCommAbort(comm));
+    return NULL;
+}
+
+SCENARIO(an_abort_calls_off_a_start) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclComm_t comm = NULL;
+    ncclUniqueId id;
+    pthread_t aborter;
+    OK(ncclGetUniqueId(&id));
+    pthread_create(&aborter, NULL, abort_once_written, &comm);
+    FAILS(ncclCommInitRank(&comm, 2, id, 0), ncclInvalidUsage, "aborted");
+    pthread_join(aborter, NULL);
+
+    config.blocking = 0;
+    OK(ncclGetUniqueId(&id));
+    OK(ncclGroupStart());
+    OK(ncclCommInitRankConfig(&comm, 2, id, 0, &config));
+    CHECK(ncclGroupEnd() == ncclInProgress);
+    OK(ncclCommAbort(comm));
+    /* It joins every proxy, so none still waits for rank 1. */
+    OK(convokeShutdown());
+}
+
+SCENARIO(a_shutdown_releases_calls_and_allows_a_new_start) {
+    ncclComm_t comms[2], later;
+    Rank me = {.stream = use_device(0)};
+    int *kept = upload(me.stream, INTS(42));
+    OK(ncclCommInitAll(comms, 2, NULL));
+    me.comm = comms[0];
+    convokeRequest_t request = start_sum(&me);
+    OK(convokeShutdown());
+    CHECK(holds(me.stream, kept, INTS(42)));
+    OK(ncclCommInitAll(&later, 1, NULL));
+    if (!on_gpu()) FAILS(convokeRequestWait(request), ncclInvalidUsage, "shut down");
+    FAILS(convokeBarrier(comms[0], NULL), ncclInvalidUsage, "shut down");
+    OK(ncclCommDestroy(comms[0]));
+    OK(ncclCommAbort(comms[1]));
+    OK(ncclMemFree(kept));
+    check_works(later, me.stream, 0, 1);
+}
+
+SCENARIO(a_forked_child_cannot_use_or_harm_its_parents_handles) {
+    void *stream = use_device(0);
+    ncclComm_t comm, own;
+    ncclUniqueId id;
+    int status;
+    OK(ncclCommInitAll(&comm, 1, NULL));
+    pid_t child = fork();
+    if (child == 0) {
+        OK(ncclGetUniqueId(&id));
+        OK(convokeCommInitRank(&own, 1, id, 0, "host", 0, NULL));
+        FAILS(convokeBarrier(comm, NULL), ncclInvalidUsage, "forked");
+        OK(ncclCommAbort(comm));
+        OK(convokeBarrier(own, NULL));
+        _exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    check_works(comm, stream, 0, 1);
+}
+
+static ncclComm_t left[4];
+static void *memory;
+
+static ncclResult_t barrier_in_a_group(ncclComm_t comm) {
+    OK(ncclGroupStart());
+    ncclResult_t result = convokeBarrier(comm, NULL);
+    CHECK(ncclGroupEnd() == result);
+    return result;
+}
+
+static void before_the_barrier(void) {
+    OK(barrier_in_a_group(left[0]));
+    OK(ncclCommDestroy(left[0]));
+    OK(ncclCommAbort(left[1]));
+}
+
+/* Destructors run after every exit handler, convoke's included. */
+__attribute__((destructor)) static void after_the_barrier(void) {
+    if (!left[2]) return;
+    FAILS(barrier_in_a_group(left[2]), ncclInvalidUsage, "exiting");
+    FAILS(ncclCommInitAll(left, 1, NULL), ncclInvalidUsage, "exiting");
+    OK(ncclCommDestroy(left[2]));
+    OK(ncclCommAbort(left[3]));
+    OK(ncclMemFree(memory));
+    OK(convokeShutdown());
+}
+
+SCENARIO(exit_handlers_can_end_communicators) {
+    for (int index = 0; index < 4; index++) OK(ncclCommInitAll(&left[index], 1, NULL));
+    OK(barrier_in_a_group(left[0]));
+    OK(ncclMemAlloc(&memory, 1));
+    atexit(before_the_barrier);
+}

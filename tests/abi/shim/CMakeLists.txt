@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.16)
+project(sum CXX)
+
+find_package(NCCL 2.27.7 EXACT CONFIG REQUIRED)
+find_package(rccl 2.18 REQUIRED)
+find_package(convoke REQUIRED)
+find_package(RCCL 3 QUIET)
+if(RCCL_FOUND)
+  message(FATAL_ERROR "a version from the future was found")
+endif()
+
+set_source_files_properties(sum.c PROPERTIES LANGUAGE CXX)
+add_executable(on_nccl sum.c)
+target_link_libraries(on_nccl NCCL::nccl)
+add_executable(on_rccl sum.c)
+target_compile_definitions(on_rccl PRIVATE RCCL)
+target_link_libraries(on_rccl roc::rccl)
+
+if(TARGET convoke::static)
+  add_executable(on_static sum.c)
+  target_link_libraries(on_static convoke::static)
+endif()
