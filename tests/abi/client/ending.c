@@ -176,8 +176,7 @@ static void before_the_barrier(void) {
     OK(ncclCommAbort(left[1]));
 }
 
-/* Destructors run after every exit handler, convoke's included. */
-__attribute__((destructor)) static void after_the_barrier(void) {
+static void after_the_barrier(int status, void *unused) {
     if (!left[2]) return;
     FAILS(barrier_in_a_group(left[2]), ncclInvalidUsage, "exiting");
     FAILS(ncclCommInitAll(left, 1, NULL), ncclInvalidUsage, "exiting");
@@ -186,6 +185,10 @@ __attribute__((destructor)) static void after_the_barrier(void) {
     OK(ncclMemFree(memory));
     OK(convokeShutdown());
 }
+
+/* This runs before any library's constructor, so its handler runs after convoke's. */
+static void register_first(void) { on_exit(after_the_barrier, NULL); }
+__attribute__((used, section(".preinit_array"))) static void (*const preinit)(void) = register_first;
 
 SCENARIO(exit_handlers_can_end_communicators) {
     for (int index = 0; index < 4; index++) OK(ncclCommInitAll(&left[index], 1, NULL));
