@@ -9,6 +9,7 @@ larger buffer.
 import os
 import statistics
 import time
+import warnings
 from functools import partial
 
 import torch
@@ -22,6 +23,7 @@ ROUNDS = 5
 
 def main():
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    warnings.simplefilter("ignore", FutureWarning)  # The names that every version has are the old ones.
     dist.init_process_group("convoke")
     groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
     say(f"{'':16}{'bytes':>10}{'convoke, µs':>14}{'Gloo, µs':>12}{'speed-up':>10}")

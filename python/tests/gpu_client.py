@@ -8,7 +8,6 @@ process. The second kills one of several training processes, and times the other
 itself, because torchrun would stop the survivors first.
 """
 
-import ctypes
 import os
 import re
 import subprocess
@@ -91,10 +90,10 @@ def use_cupy(rank, ranks):
 
 
 def find_no_real_nccl(rank, ranks):
-    maps = Path("/proc/self/maps").read_text()
-    libraries = set(re.findall(r"/\S*/lib(?:nccl|convoke)\.so\S*", maps))
-    assert len(libraries) == 1, f"the process has mapped {libraries}"
-    assert hasattr(ctypes.CDLL(*libraries), "convokeGetVersion"), f"{libraries} is not convoke"
+    """The files with NCCL's name that `convoke run` preloads are stubs of a few hundred bytes."""
+    mapped = set(re.findall(r"/\S*/lib(?:nccl|convoke)\.so\S*", Path("/proc/self/maps").read_text()))
+    libraries = [path for path in mapped if Path(path).stat().st_size > 1 << 16]
+    assert [Path(path).name for path in libraries] == ["libconvoke.so"], f"the process has mapped {libraries}"
 
 
 def kill_a_trainer(ranks):

@@ -114,8 +114,10 @@ def test_the_librarys_variable_replaces_the_default_time_out(job):
 @in_group(2)
 def test_a_wait_that_times_out_can_be_taken_up_again(job):
     if job.rank == 0:
+        hasty = dist.distributed_c10d.BarrierOptions()
+        hasty.timeout = timedelta(seconds=0.05)
         with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.05 s"):
-            dist.barrier(timeout=timedelta(seconds=0.05))
+            dist.group.WORLD.barrier(hasty).wait()
         work = dist.all_reduce(torch.ones(1), async_op=True)
         with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.02 s"):
             work.wait(timedelta(seconds=0.02))

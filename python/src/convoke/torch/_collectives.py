@@ -80,7 +80,9 @@ class ProcessGroupConvoke(Transfers):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Options) -> Work:
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Options | None = None
+    ) -> Work:
         batch = self._batch()
         for output, input in zip(outputs, inputs, strict=True):
             batch.all_gather(batch.source(input), batch.target(output))
