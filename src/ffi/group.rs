@@ -136,8 +136,8 @@ pub(super) unsafe fn submit_all(
     stream: Stream,
 ) -> Result<()> {
     check_stream(communicator, stream)?;
-    // SAFETY: passed on from the caller.
     let push = |group: &mut Group| {
+        // SAFETY: passed on from the caller.
         requests.iter().try_for_each(|&call| unsafe { group.push(communicator, call, stream.raw()) })
     };
     with_open(|open| push(&mut open.calls)).unwrap_or_else(|| {

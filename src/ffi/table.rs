@@ -37,11 +37,14 @@ pub(super) struct Table<T> {
 }
 
 struct Slots<T> {
-    pages: Box<[OnceLock<Box<[Slot<T>]>>]>,
+    pages: Box<[Page<T>]>,
     vacancies: Mutex<Vacancies>,
     /// Serial numbers below this were swept away by a shutdown.
     swept: AtomicU64,
 }
+
+/// Made when its first slot is needed, and never freed.
+type Page<T> = OnceLock<Box<[Slot<T>]>>;
 
 /// Aligned so that the threads of two ranks share no cache line, nor a prefetched pair of them.
 #[repr(align(128))]
