@@ -61,7 +61,7 @@ pub use call::MAX_RANKS;
 #[cfg(feature = "programs")]
 #[doc(hidden)]
 pub use cli::run_program;
-pub use communicator::{Communicator, Transport};
+pub use communicator::{Communicator, Transport, shutdown};
 pub use device::gpu::{DeviceBuffer, Graph, Stream};
 pub use device::{Device, MemoryInfo};
 pub use error::{Error, ErrorKind, Result};

@@ -169,6 +169,18 @@ impl fmt::Display for Transport {
     }
 }
 
+/// Fails every rank of this process and stops convoke's threads, for a process that goes on without it.
+///
+/// A process that exits does not need this. What communicators, buffers and streams hold is released when
+/// they are dropped, so drop them first. New ones can be made afterwards.
+///
+/// # Errors
+///
+/// Names a thread that has not stopped after 5 s, and the driver call that it is stuck in.
+pub fn shutdown() -> Result<()> {
+    convoke_proxy::shutdown().map_err(|stuck| error!(Timeout, "cannot shut down: {stuck}"))
+}
+
 /// Only a split can leave a rank out.
 fn joined(outcome: Option<Communicator>) -> Result<Communicator> {
     outcome.ok_or_else(|| error!(Internal, "start-up gave no communicator"))

@@ -44,7 +44,7 @@ extend!(
         // Dropping a request or a communicator waits for its calls, so all are released first.
         comms.iter().for_each(|comm| comm.abort());
         drop((REQUESTS.sweep(), comms));
-        convoke_proxy::shutdown().map_err(|stuck| error!(Timeout, "cannot shut down: {stuck}"))
+        crate::shutdown()
     }
 );
 
