@@ -1,0 +1,158 @@
+//! Ranks that are killed or leave, and what the others make of it.
+
+use std::path::Path;
+use std::time::Duration;
+use std::{process, thread};
+
+use convoke::DataType::F32;
+use convoke::{ErrorKind, Request};
+
+use crate::job::{Job, Site};
+use crate::rank::{LARGE, MEDIUM, Rank, TINY, Work, expect_error};
+use crate::support::wait_until;
+
+#[test]
+fn a_killed_rank_is_named_to_idle_survivors() {
+    for site in Site::ALL {
+        Job::new(site, 3).killing(2).run(|me| {
+            let mut rank = me.join();
+            if me.rank == 2 {
+                me.die();
+            }
+            wait_until("the death is known", || rank.communicator.status().is_err());
+            me.figure(format_args!("told after {:.0?}", me.time_since_death()));
+            assert_eq!(expect_error(rank.sum(TINY), &["rank 2", "died"]).kind(), ErrorKind::Remote);
+        });
+    }
+}
+
+#[test]
+fn a_killed_rank_is_named_to_waiting_survivors() {
+    for site in Site::ALL {
+        Job::new(site, 3).killing(2).run(|me| {
+            let mut rank = me.join();
+            me.meet("ready");
+            if me.rank == 2 {
+                // Long enough for the others to be asleep, as in a real job.
+                thread::sleep(Duration::from_millis(100));
+                me.die();
+            }
+            expect_error(rank.sum(LARGE), &["rank 2", "died"]);
+            me.figure(format_args!("released after {:.0?}", me.time_since_death()));
+        });
+    }
+}
+
+#[test]
+fn a_rank_killed_in_the_middle_of_a_call_is_named_and_spoils_no_result() {
+    for site in [Site::Host, Site::HostTcp, Site::Gpu, Site::GpuTcp] {
+        for (index, work) in Work::ON_EACH_WIRE.into_iter().enumerate() {
+            let victim = index % 3;
+            Job::new(site, 3).killing(victim).run(|me| {
+                let mut rank = me.join();
+                rank.work(work).unwrap();
+                me.meet("warm");
+                if me.rank == victim {
+                    thread::spawn(move || while rank.start(work).and_then(|()| rank.finish()).is_ok() {});
+                    thread::sleep(Duration::from_millis(20));
+                    me.die();
+                }
+                expect_error(
+                    Err::<(), _>(rank.work_until_error(work)),
+                    &[&format!("rank {victim} "), "died"],
+                );
+            });
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_panics_releases_its_peers() {
+    for site in Site::BOTH {
+        Job::new(site, 2).exiting(1, 101).run(|me| {
+            let mut rank = me.join();
+            if me.rank == 0 {
+                expect_error(rank.sum(TINY), &["rank 1", "aborted"]);
+                return;
+            }
+            if site == Site::Gpu {
+                // Nobody will ever send this, so an ordinary drop would wait for good.
+                rank.submit(|_, output| vec![Request::receive(output, TINY, F32, 0)]).unwrap();
+            }
+            panic!("on purpose");
+        });
+    }
+}
+
+/// A way to leave, and what peers that still need the rank are told.
+type Leaving = (fn(Rank), &'static str);
+
+const LEAVINGS: [Leaving; 3] = [
+    (drop, "destroyed"),
+    (|rank| rank.communicator.abort(), "aborted"),
+    (|_rank| process::exit(0), "exited"),
+];
+
+#[test]
+fn a_rank_that_has_left_is_no_error_for_the_calls_that_it_completed() {
+    let broadcast = |input, output| Request::broadcast(input, output, TINY, F32, 0);
+    for site in [Site::Host, Site::HostTcp, Site::Gpu, Site::GpuTcp] {
+        for (leave, verb) in LEAVINGS {
+            Job::new(site, 3).run(|me| {
+                let mut rank = me.join();
+                if me.rank == 0 {
+                    rank.run(broadcast).unwrap();
+                    me.post("root", process::id());
+                    return leave(rank);
+                }
+                let root = format!("/proc/{}", me.fetch("root"));
+                wait_until("the root has ended", || !Path::new(&root).exists());
+                // Longer than a dead rank is given.
+                thread::sleep(Duration::from_millis(100));
+                rank.run(broadcast).unwrap();
+                assert!(rank.buffers.output_starts_with(&[1.0; TINY]));
+                me.post(format_args!("received {}", me.rank), "");
+                me.fetch(format_args!("received {}", 3 - me.rank));
+                expect_error(rank.sum(TINY), &["rank 0", verb]);
+            });
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_vanishes_after_a_call_does_not_spoil_that_call() {
+    for site in Site::BOTH {
+        for work in Work::ON_EACH_WIRE {
+            Job::new(site, 2).run(|me| {
+                let mut rank = me.join();
+                rank.start(work).unwrap();
+                if me.rank == 1 {
+                    rank.finish().unwrap();
+                    // SAFETY: it has no preconditions.
+                    unsafe { libc::_exit(0) };
+                }
+                // By now a GPU rank may have heard of the death, which is no verdict on this call.
+                let _ = rank.finish();
+                rank.check(work);
+            });
+        }
+    }
+}
+
+#[test]
+fn survivors_shrink_and_go_on_whichever_rank_died() {
+    for site in [Site::Host, Site::HostTcp, Site::Gpu] {
+        for victim in 0..3 {
+            Job::new(site, 3).killing(victim).run(|me| {
+                let mut rank = me.join();
+                if me.rank == victim {
+                    me.die();
+                }
+                expect_error(rank.sum(MEDIUM), &[&format!("rank {victim} ")]);
+                rank = Rank::new(rank.communicator.shrink(&[victim]).unwrap());
+                assert_eq!(rank.communicator.rank(), me.rank - usize::from(me.rank > victim));
+                Work::ON_EACH_WIRE.into_iter().for_each(|work| rank.work(work).unwrap());
+            });
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What this process holds on convoke's behalf, as the operating system and the stand-in count it.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char, c_long};
+use std::fs;
+use std::time::{Duration, Instant};
+
+/// Counts by kind. Those that are zero are left out.
+#[derive(Debug, PartialEq)]
+pub struct Holdings(BTreeMap<&'static str, usize>);
+
+impl Holdings {
+    pub fn now() -> Self {
+        let tasks = fs::read_dir("/proc/self/task").unwrap();
+        let names = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        // Private segments have no name, but nothing else here is wiped on a fork.
+        let is_segment = |line: &&str| {
+            line.contains("memfd:convoke") || line.starts_with("VmFlags") && line.contains(" wf")
+        };
+        let system = [
+            ("proxies", names.filter(|name| name.starts_with("convoke")).count()),
+            ("descriptors", fs::read_dir("/proc/self/fd").unwrap().count()),
+            ("segments", maps.lines().filter(is_segment).count()),
+        ];
+        let kinds = [c"allocations", c"pinned", c"imports", c"streams", c"events", c"graphs"];
+        let on_gpus = kinds.map(|kind| (kind.to_str().unwrap(), live(kind)));
+        Self(system.into_iter().chain(on_gpus).filter(|&(_, count)| count > 0).collect())
+    }
+
+    /// Fails unless the process comes to hold just this again. Much is released in the background.
+    #[track_caller]
+    pub fn expect_again(&self) {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        crate::support::wait_until("all is released", || Self::now() == *self || Instant::now() > deadline);
+        assert_eq!(Self::now(), *self);
+    }
+}
+
+/// One of the stand-in's counts: zero if it is not loaded.
+pub fn live(kind: &CStr) -> usize {
+    // SAFETY: the library is only looked up, and the function has this type in tests/stand_in.
+    unsafe {
+        let library = libc::dlopen(c"libamdhip64.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if library.is_null() {
+            return 0;
+        }
+        let count: Option<unsafe extern "C" fn(*const c_char) -> c_long> =
+            std::mem::transmute(libc::dlsym(library, c"stand_in_live".as_ptr()));
+        count.map_or(0, |count| count(kind.as_ptr()) as usize)
+    }
+}

@@ -1,0 +1,19 @@
+//! How communicators and processes end: exit, abort, dead ranks, mismatched calls and exhausted resources.
+//!
+//! Every rank runs in a child process, on the host or on the stand-in runtime, which aborts on any use
+//! after its teardown and on any access to freed memory. Deadlines here only catch hangs; latencies that
+//! convoke promises are printed.
+#![allow(clippy::disallowed_methods, reason = "these tests play the user's program")]
+
+mod aborts;
+mod deaths;
+mod exits;
+mod forks;
+mod holdings;
+mod job;
+mod mismatches;
+mod rank;
+mod resources;
+mod stalls;
+#[path = "../support/mod.rs"]
+mod support;
