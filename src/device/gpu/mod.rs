@@ -32,7 +32,7 @@ use std::sync::{Arc, OnceLock};
 use convoke_proxy::{Epoch, PerProcess, warm_up};
 use parking_lot::Mutex;
 
-pub(crate) use self::activity::{Activity, Launching};
+pub(crate) use self::activity::Activity;
 pub use self::buffer::DeviceBuffer;
 use self::context::Context;
 pub(crate) use self::graph::Capture;
