@@ -26,7 +26,18 @@ pub(crate) enum Collective {
 impl Collective {
     pub const ALL: &[Self] = {
         use Collective::*;
-        &[AllReduce, AllGather, ReduceScatter, Broadcast, Reduce, AllToAll, Gather, Scatter, Barrier, Transfer]
+        &[
+            AllReduce,
+            AllGather,
+            ReduceScatter,
+            Broadcast,
+            Reduce,
+            AllToAll,
+            Gather,
+            Scatter,
+            Barrier,
+            Transfer,
+        ]
     };
 
     pub fn reduces(self) -> bool {

@@ -67,13 +67,15 @@ impl Config {
     /// Reads the settings from `lookup`. An empty value counts as unset.
     pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let text = |name: &str| lookup(name).map(|value| value.trim().to_owned()).filter(|v| !v.is_empty());
-        let switch = |name, unset| Ok::<_, crate::Error>(read(name, text(name), "0 or 1", flag)?.unwrap_or(unset));
+        let switch =
+            |name, unset| Ok::<_, crate::Error>(read(name, text(name), "0 or 1", flag)?.unwrap_or(unset));
         let name = "CONVOKE_TIMEOUT";
         let timeout = read(name, text(name), "a number of seconds above 0", seconds)?;
         let name = "NCCL_SOCKET_FAMILY";
         let family = read(name, text(name), "AF_INET or AF_INET6", family)?;
         let name = "NCCL_MAX_CTAS";
-        let max_blocks = read(name, text(name), "a whole number above 0", |v| v.parse().ok().filter(|&n| n > 0))?;
+        let max_blocks =
+            read(name, text(name), "a whole number above 0", |v| v.parse().ok().filter(|&n| n > 0))?;
         Ok(Self {
             timeout,
             zero_copy: switch("CONVOKE_ZERO_COPY", true)?,
@@ -100,12 +102,22 @@ impl Config {
 /// The `NCCL_*` and `RCCL_*` variables that are set and mean nothing here.
 pub(crate) fn ignored_variables() -> Vec<String> {
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    names.filter(|name| (name.starts_with("NCCL_") || name.starts_with("RCCL_")) && !HONOURED.contains(&&**name)).collect()
+    names
+        .filter(|name| {
+            (name.starts_with("NCCL_") || name.starts_with("RCCL_")) && !HONOURED.contains(&&**name)
+        })
+        .collect()
 }
 
-fn read<T>(name: &str, value: Option<String>, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+fn read<T>(
+    name: &str,
+    value: Option<String>,
+    wanted: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>> {
     let parse = |value: String| {
-        parse(&value.to_lowercase()).ok_or_else(|| error!(InvalidArgument, "{name} is {value:?}; it must be {wanted}"))
+        parse(&value.to_lowercase())
+            .ok_or_else(|| error!(InvalidArgument, "{name} is {value:?}; it must be {wanted}"))
     };
     value.map(parse).transpose()
 }

@@ -66,7 +66,9 @@ impl Error {
                 format!("; the limit on open files (ulimit -n) is {}", limit(Resource::Nofile))
             }
             Some(libc::ENFILE) => "; the system's limit on open files (fs.file-max) is reached".into(),
-            Some(libc::ENOMEM) => format!("; the limit on memory (ulimit -v), in bytes, is {}", limit(Resource::As)),
+            Some(libc::ENOMEM) => {
+                format!("; the limit on memory (ulimit -v), in bytes, is {}", limit(Resource::As))
+            }
             Some(libc::EAGAIN) => format!(
                 "; the limit on threads (ulimit -u) is {}, and on memory (ulimit -v), in bytes, {}",
                 limit(Resource::Nproc),

@@ -70,17 +70,36 @@ impl Request {
     }
 
     /// Rank `r` gets block `r`, of `count` elements, of the reduction.
-    pub fn reduce_scatter(input: *const u8, output: *mut u8, count: usize, data_type: DataType, op: Op) -> Self {
+    pub fn reduce_scatter(
+        input: *const u8,
+        output: *mut u8,
+        count: usize,
+        data_type: DataType,
+        op: Op,
+    ) -> Self {
         Self::new(Call { op, ..Call::new(Collective::ReduceScatter, count, data_type) }, input, output)
     }
 
     /// Every rank gets the root's `count` elements.
-    pub fn broadcast(input: *const u8, output: *mut u8, count: usize, data_type: DataType, root: usize) -> Self {
+    pub fn broadcast(
+        input: *const u8,
+        output: *mut u8,
+        count: usize,
+        data_type: DataType,
+        root: usize,
+    ) -> Self {
         Self::new(Call { root, ..Call::new(Collective::Broadcast, count, data_type) }, input, output)
     }
 
     /// The root gets the reduction of all ranks' `count` elements.
-    pub fn reduce(input: *const u8, output: *mut u8, count: usize, data_type: DataType, op: Op, root: usize) -> Self {
+    pub fn reduce(
+        input: *const u8,
+        output: *mut u8,
+        count: usize,
+        data_type: DataType,
+        op: Op,
+        root: usize,
+    ) -> Self {
         Self::new(Call { op, root, ..Call::new(Collective::Reduce, count, data_type) }, input, output)
     }
 
@@ -95,7 +114,13 @@ impl Request {
     }
 
     /// Rank `r` gets the root's block `r`, of `count` elements.
-    pub fn scatter(input: *const u8, output: *mut u8, count: usize, data_type: DataType, root: usize) -> Self {
+    pub fn scatter(
+        input: *const u8,
+        output: *mut u8,
+        count: usize,
+        data_type: DataType,
+        root: usize,
+    ) -> Self {
         Self::new(Call { root, ..Call::new(Collective::Scatter, count, data_type) }, input, output)
     }
 
@@ -107,13 +132,19 @@ impl Request {
     /// Sends `count` elements to `peer`, whose next receive from this rank must agree in count and type.
     pub fn send(input: *const u8, count: usize, data_type: DataType, peer: usize) -> Self {
         let route = Some(Route { peer, sends: true, internal: false });
-        Self { route, ..Self::new(Call::new(Collective::Transfer, count, data_type), input, std::ptr::null_mut()) }
+        Self {
+            route,
+            ..Self::new(Call::new(Collective::Transfer, count, data_type), input, std::ptr::null_mut())
+        }
     }
 
     /// Receives `count` elements from `peer`.
     pub fn receive(output: *mut u8, count: usize, data_type: DataType, peer: usize) -> Self {
         let route = Some(Route { peer, sends: false, internal: false });
-        Self { route, ..Self::new(Call::new(Collective::Transfer, count, data_type), std::ptr::null(), output) }
+        Self {
+            route,
+            ..Self::new(Call::new(Collective::Transfer, count, data_type), std::ptr::null(), output)
+        }
     }
 
     /// Makes a sum multiply this rank's input by `scalar` first, rounding the product to the type.
@@ -156,7 +187,8 @@ impl Request {
     /// Refuses what `rank` cannot run.
     #[inline]
     pub(crate) fn check(&self, rank: usize, ranks: usize) -> Result<()> {
-        self.flaw(rank, ranks).map_err(|flaw| error!(InvalidArgument, "rank {rank} called {}: {flaw}", self.call))
+        self.flaw(rank, ranks)
+            .map_err(|flaw| error!(InvalidArgument, "rank {rank} called {}: {flaw}", self.call))
     }
 
     #[inline]
@@ -207,7 +239,9 @@ impl Request {
         match bytes {
             0 => Ok(0..0),
             _ if start == 0 => Err(format!("the {name} is null")),
-            _ if start & (size - 1) != 0 => Err(format!("the {name}, at {start:#x}, is not aligned to {size} bytes")),
+            _ if start & (size - 1) != 0 => {
+                Err(format!("the {name}, at {start:#x}, is not aligned to {size} bytes"))
+            }
             _ => Ok(start..start.saturating_add(bytes)),
         }
     }

@@ -132,7 +132,9 @@ pub(crate) fn at_exit(status: c_int) {
 }
 
 fn wait_for_listeners(deadline: Instant) {
-    let Some(all) = LISTENERS.get().try_lock_until(deadline).map(|listeners| listeners.clone()) else { return };
+    let Some(all) = LISTENERS.get().try_lock_until(deadline).map(|listeners| listeners.clone()) else {
+        return;
+    };
     let listeners: Vec<_> = all.iter().filter_map(Weak::upgrade).collect();
     contain(|| _ = wait_until(deadline, || listeners.iter().all(|listener| listener.is_ready())));
     AWAITED.get_or_init(|| listeners);

@@ -56,7 +56,8 @@ pub(super) fn blocks(cards: &[Card], peers: &[Peer]) -> Result<usize> {
     let mut blocks = MAX_LANES;
     for (rank, (card, peer)) in cards.iter().zip(peers).enumerate() {
         let Some(gpu) = &card.gpu else { continue };
-        let ranks = sharers.entry((peer.host, peer.pid, &gpu.identity)).and_modify(|ranks| *ranks += 1).or_insert(1);
+        let ranks =
+            sharers.entry((peer.host, peer.pid, &gpu.identity)).and_modify(|ranks| *ranks += 1).or_insert(1);
         if *ranks > gpu.queues.min(gpu.multiprocessors) {
             return Err(error!(
                 InvalidUsage,
@@ -67,7 +68,9 @@ pub(super) fn blocks(cards: &[Card], peers: &[Peer]) -> Result<usize> {
                 gpu.vendor.queues_variable()
             ));
         }
-        blocks = blocks.min(card.max_blocks.unwrap_or(DEFAULT_BLOCKS)).min((gpu.multiprocessors / *ranks) as usize);
+        blocks = blocks
+            .min(card.max_blocks.unwrap_or(DEFAULT_BLOCKS))
+            .min((gpu.multiprocessors / *ranks) as usize);
     }
     Ok(blocks.max(1))
 }

@@ -77,10 +77,16 @@ impl Trial<'_> {
         let offer = common.and_then(|common| self.choose_card(&offers, common));
         let offer = offer.ok_or_else(|| Setback::Declined("no provider is common to all ranks".into()))?;
 
-        let (endpoint, names) = self.agree(Endpoint::open(offer, ranks), |endpoint| endpoint.name().to_vec())?;
+        let (endpoint, names) =
+            self.agree(Endpoint::open(offer, ranks), |endpoint| endpoint.name().to_vec())?;
         let names: Vec<_> = (0..ranks).map(|peer| self.is_remote(peer).then_some(&names[peer][..])).collect();
         let witness = Arc::new(Witness { health: self.health.clone(), trial: Mutex::new(Some(None)) });
-        let plan = Plan { rank, key: self.key, channels: network::channels(&self.sizing), geometry: self.sizing.geometry };
+        let plan = Plan {
+            rank,
+            key: self.key,
+            channels: network::channels(&self.sizing),
+            geometry: self.sizing.geometry,
+        };
         let (fabric, _) = self.agree(Fabric::new(endpoint, plan, &names, witness.clone()), |_| ())?;
         self.agree(self.prove(&fabric, &witness), |()| ())?;
 
@@ -101,9 +107,14 @@ impl Trial<'_> {
             // The cards are there and a limit keeps them idle, which nobody should have to find out by timing.
             return Err(Setback::Fatal(unusable(cause)));
         }
-        let declined = |rank, why: &dyn ToString| Setback::Declined(format!("rank {rank}: {}", why.to_string()));
-        let reports = self.member.all_gather(&step.as_ref().map(summary).map_err(ToString::to_string)).map_err(Setback::Fatal)?;
-        let summaries = reports.into_iter().enumerate().map(|(rank, report)| report.map_err(|why| declined(rank, &why)));
+        let declined =
+            |rank, why: &dyn ToString| Setback::Declined(format!("rank {rank}: {}", why.to_string()));
+        let reports = self
+            .member
+            .all_gather(&step.as_ref().map(summary).map_err(ToString::to_string))
+            .map_err(Setback::Fatal)?;
+        let summaries =
+            reports.into_iter().enumerate().map(|(rank, report)| report.map_err(|why| declined(rank, &why)));
         let summaries = summaries.collect::<Result<_, _>>()?;
         Ok((step.map_err(|cause| declined(self.member.rank(), &cause))?, summaries))
     }
@@ -121,10 +132,14 @@ impl Trial<'_> {
         // A software provider gets the address that TCP would try first.
         let addresses = own_addresses(self.config).map_err(io::Error::other)?;
         let mut offers = fabric::offers(self.sizing.geometry.slot_bytes)?;
-        offers.retain(|offer| offer.is_hardware() || is_selected && offer.ip.is_none_or(|ip| addresses.first() == Some(&ip)));
+        offers.retain(|offer| {
+            offer.is_hardware() || is_selected && offer.ip.is_none_or(|ip| addresses.first() == Some(&ip))
+        });
         match (offers.is_empty(), &self.config.provider) {
             (false, _) => Ok(offers),
-            (true, Some(list)) => Err(io::Error::other(format!("FI_PROVIDER is {list:?}, which leaves no usable provider"))),
+            (true, Some(list)) => {
+                Err(io::Error::other(format!("FI_PROVIDER is {list:?}, which leaves no usable provider")))
+            }
             (true, None) => Err(io::Error::other("libfabric has no usable hardware provider")),
         }
     }
@@ -141,15 +156,21 @@ impl Trial<'_> {
 
     /// Opens the collectives' channels, and waits until each has carried something both ways.
     fn prove(&self, fabric: &Fabric, witness: &Witness) -> io::Result<()> {
-        let mut waiting: Vec<_> = self.peers.iter().flat_map(|&peer| (0..self.sizing.lanes).map(move |lane| (peer, lane))).collect();
+        let mut waiting: Vec<_> = self
+            .peers
+            .iter()
+            .flat_map(|&peer| (0..self.sizing.lanes).map(move |lane| (peer, lane)))
+            .collect();
         if waiting.is_empty() {
             // Its sends and receives may still leave the host.
-            let remote: Vec<_> = (0..self.member.peers().len()).filter(|&peer| self.is_remote(peer)).collect();
+            let remote: Vec<_> =
+                (0..self.member.peers().len()).filter(|&peer| self.is_remote(peer)).collect();
             waiting.push((remote[self.member.rank() % remote.len()], 0));
         }
         waiting.iter().try_for_each(|&(peer, lane)| fabric.open(peer, lane).map(drop))?;
 
-        let (patience, since, mut backoff) = (PROOF.min(self.config.start_up() / 2), Instant::now(), Backoff::default());
+        let (patience, since, mut backoff) =
+            (PROOF.min(self.config.start_up() / 2), Instant::now(), Backoff::default());
         while let Some(&(peer, lane)) = waiting.last() {
             self.health.check().map_err(io::Error::other)?;
             if let Some(cause) = witness.trial.lock().as_mut().and_then(Option::take) {
@@ -187,7 +208,9 @@ impl Observer for Witness {
     }
 
     fn lost(&self, peer: usize, cause: io::Error) {
-        self.hear(io::Error::other(format!("its channel with rank {peer} failed: {cause}")), |_| self.health.severed(peer));
+        self.hear(io::Error::other(format!("its channel with rank {peer} failed: {cause}")), |_| {
+            self.health.severed(peer)
+        });
     }
 
     fn failed(&self, cause: io::Error) {

@@ -47,7 +47,8 @@ impl<'a> Neighbours<'a> {
             let shifts = first..count.min(first + WINDOW);
             for peer in shifts.clone().filter_map(at) {
                 let (value, parcel) = offer(peer)?;
-                let bytes = postcard::to_stdvec(&value).map_err(|cause| error!(Internal, "cannot encode an offer: {cause}"))?;
+                let bytes = postcard::to_stdvec(&value)
+                    .map_err(|cause| error!(Internal, "cannot encode an offer: {cause}"))?;
                 self.member.send(peer, Parcel { bytes, ..parcel })?;
             }
             for peer in shifts.filter_map(|shift| at(count - shift)) {
@@ -64,7 +65,11 @@ impl<'a> Neighbours<'a> {
         let mut end = 0;
         let offsets = peers.iter().map(|&peer| {
             let offset = end;
-            end += if peer == self.member.rank() { whole_pages(self.transfer_bytes()) } else { self.region_bytes() };
+            end += if peer == self.member.rank() {
+                whole_pages(self.transfer_bytes())
+            } else {
+                self.region_bytes()
+            };
             offset
         });
         (offsets.collect(), end)
@@ -87,15 +92,20 @@ impl<'a> Neighbours<'a> {
         }
         .map_err(|cause| Error::system(format_args!("map {bytes} bytes of shared memory"), cause))?;
         let inbox = Arc::new(inbox);
-        let mine = |peer| Port { pages: inbox.clone(), offset: offsets[peers.partition_point(|&other| other < peer)] };
+        let mine = |peer| Port {
+            pages: inbox.clone(),
+            offset: offsets[peers.partition_point(|&other| other < peer)],
+        };
 
         let own = peers.iter().filter(|&&peer| peer == self.member.rank());
-        let mut regions: Vec<_> = own.map(|&me| (me, Path::Shared { mine: mine(me), theirs: mine(me) })).collect();
+        let mut regions: Vec<_> =
+            own.map(|&me| (me, Path::Shared { mine: mine(me), theirs: mine(me) })).collect();
         let offer = |peer| {
             let parcel = match file.as_ref().filter(|_| !is_thread(peer)) {
                 None => Parcel { object: Some(inbox.clone()), ..Parcel::default() },
                 Some(file) => {
-                    let copy = file.try_clone().map_err(|cause| Error::system("pass shared memory on", cause))?;
+                    let copy =
+                        file.try_clone().map_err(|cause| Error::system("pass shared memory on", cause))?;
                     Parcel { fd: Some(copy), ..Parcel::default() }
                 }
             };
@@ -105,8 +115,10 @@ impl<'a> Neighbours<'a> {
             let theirs = match (parcel.object.and_then(|object| object.downcast().ok()), parcel.fd) {
                 (Some(pages), _) => Port { pages, offset },
                 (None, Some(file)) => {
-                    let pages = Segment::open(file.as_fd(), offset, self.region_bytes())
-                        .map_err(|cause| Error::system(format_args!("map the shared memory of rank {peer}"), cause))?;
+                    let pages =
+                        Segment::open(file.as_fd(), offset, self.region_bytes()).map_err(|cause| {
+                            Error::system(format_args!("map the shared memory of rank {peer}"), cause)
+                        })?;
                     Port { pages: Arc::new(pages), offset: 0 }
                 }
                 (None, None) => return Err(unreadable(peer)),
@@ -120,7 +132,9 @@ impl<'a> Neighbours<'a> {
     /// The collectives' paths within a pair of regions.
     pub fn collective_paths(&self, regions: &Path) -> Paths {
         let port_bytes = self.sizing.geometry.port_bytes();
-        (0..self.sizing.lanes).filter_map(|lane| shifted(regions, self.transfer_bytes() + lane * port_bytes)).collect()
+        (0..self.sizing.lanes)
+            .filter_map(|lane| shifted(regions, self.transfer_bytes() + lane * port_bytes))
+            .collect()
     }
 
     /// The routes within a pair of regions. A send and a receive use the two halves of the same ports.
@@ -136,7 +150,9 @@ impl<'a> Neighbours<'a> {
     }
 
     fn transfer_bytes(&self) -> usize {
-        (1 + usize::from(self.has_internal_routes)) * self.sizing.transfer_lanes * self.sizing.transfer_geometry.port_bytes()
+        (1 + usize::from(self.has_internal_routes))
+            * self.sizing.transfer_lanes
+            * self.sizing.transfer_geometry.port_bytes()
     }
 }
 
@@ -145,7 +161,9 @@ fn shifted(regions: &Path, by: usize) -> Option<Path> {
     let device = |port: &DevicePort| DevicePort { memory: port.memory.clone(), offset: port.offset + by };
     match regions {
         Path::Shared { mine, theirs } => Some(Path::Shared { mine: host(mine), theirs: host(theirs) }),
-        Path::Device { mine, theirs, flush } => Some(Path::Device { mine: device(mine), theirs: device(theirs), flush: *flush }),
+        Path::Device { mine, theirs, flush } => {
+            Some(Path::Device { mine: device(mine), theirs: device(theirs), flush: *flush })
+        }
         _ => None,
     }
 }

@@ -17,12 +17,21 @@ pub(super) fn channels(sizing: &Sizing) -> usize {
 }
 
 /// The collectives' paths to `peers`. Over TCP, the lower rank of each pair dials.
-pub(super) fn connect(member: &Member, fabric: Option<&Fabric>, peers: &[usize], lanes: usize) -> Result<Vec<(usize, Paths)>> {
+pub(super) fn connect(
+    member: &Member,
+    fabric: Option<&Fabric>,
+    peers: &[usize],
+    lanes: usize,
+) -> Result<Vec<(usize, Paths)>> {
     let path = |peer, lane| {
         if let Some(fabric) = fabric {
             return through(fabric, peer, lane);
         }
-        let socket = if member.rank() < peer { member.dial(peer, lane as u32) } else { member.accept(peer, lane as u32) };
+        let socket = if member.rank() < peer {
+            member.dial(peer, lane as u32)
+        } else {
+            member.accept(peer, lane as u32)
+        };
         let socket = Arc::new(socket?);
         let sender = Some(Sender::new(socket.clone()));
         Ok(Path::Socket { sender, receiver: Some(Receiver::new(Box::new(move || Some(socket.clone())))) })
@@ -33,7 +42,11 @@ pub(super) fn connect(member: &Member, fabric: Option<&Fabric>, peers: &[usize],
 }
 
 /// The paths of a route, made when it is first used. Over TCP the sender dials; the receiver waits for nothing.
-pub(super) fn open_route(member: &Arc<Member>, Setting { sizing, fabric, .. }: &Setting, route: Route) -> Result<Paths> {
+pub(super) fn open_route(
+    member: &Arc<Member>,
+    Setting { sizing, fabric, .. }: &Setting,
+    route: Route,
+) -> Result<Paths> {
     let path = |lane| {
         let channel = sizing.lanes + usize::from(route.internal) * sizing.transfer_lanes + lane;
         if let Some(fabric) = fabric {

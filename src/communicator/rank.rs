@@ -37,7 +37,10 @@ pub(crate) struct Rank {
     pub(super) children: Mutex<super::derive::Children>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "there is one per rank, and a box would be a step on every call")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "there is one per rank, and a box would be a step on every call"
+)]
 pub(crate) enum Executor {
     Host(Arc<HostRank>),
     Gpu(Mutex<Launcher>),
@@ -51,7 +54,18 @@ impl Rank {
     pub(super) fn new(member: Member, device: Device, config: Config, epoch: Epoch, outfit: Outfit) -> Self {
         let Outfit { setting, executor, transports, identity } = outfit;
         let (member, children) = (Arc::new(member), Mutex::default());
-        Self { executor, setting, member, device, config, transports, identity, epoch, children, driven: OnceLock::new() }
+        Self {
+            executor,
+            setting,
+            member,
+            device,
+            config,
+            transports,
+            identity,
+            epoch,
+            children,
+            driven: OnceLock::new(),
+        }
     }
 
     pub fn health(&self) -> &Health {
@@ -78,11 +92,19 @@ impl Rank {
         let opened = match &self.executor {
             Executor::Host(host) => {
                 let mut engine = host.engine.lock();
-                if engine.has_route(route) { Ok(()) } else { paths().and_then(|paths| engine.add_route(route, paths)) }
+                if engine.has_route(route) {
+                    Ok(())
+                } else {
+                    paths().and_then(|paths| engine.add_route(route, paths))
+                }
             }
             Executor::Gpu(launcher) => {
                 let mut launcher = launcher.lock();
-                if launcher.has_route(route) { Ok(()) } else { paths().and_then(|paths| launcher.add_route(route, paths)) }
+                if launcher.has_route(route) {
+                    Ok(())
+                } else {
+                    paths().and_then(|paths| launcher.add_route(route, paths))
+                }
             }
         };
         opened.map_err(|error| self.health().fail(error))
@@ -92,7 +114,8 @@ impl Rank {
     pub fn drive_in_background(&self) -> Result<()> {
         let Executor::Host(host) = &self.executor else { return Ok(()) };
         if self.driven.get().is_none() {
-            let driven = Driven::new(host.clone()).map_err(|cause| Error::system("start the progress proxy", cause))?;
+            let driven = Driven::new(host.clone())
+                .map_err(|cause| Error::system("start the progress proxy", cause))?;
             let _ = self.driven.set(driven);
         }
         self.driven.get().into_iter().for_each(Driven::wake);

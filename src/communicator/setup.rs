@@ -49,13 +49,23 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     let sizing = Sizing::new(&topology, card::blocks(&cards, member.peers())?);
     let peers = algorithms::peers(&topology, rank);
     if gpu.is_some() && peers.len() > MAX_LINKS {
-        return Err(error!(InvalidUsage, "rank {rank} would have {} links; a GPU rank can have {MAX_LINKS}", peers.len()));
+        return Err(error!(
+            InvalidUsage,
+            "rank {rank} would have {} links; a GPU rank can have {MAX_LINKS}",
+            peers.len()
+        ));
     }
 
     let neighbours = Neighbours::new(member, &topology, sizing);
-    let access = gpu.as_ref().map(|gpu| peer_access::connect(gpu, &neighbours, &cards, config, &health)).transpose()?.unwrap_or_default();
+    let access = gpu
+        .as_ref()
+        .map(|gpu| peer_access::connect(gpu, &neighbours, &cards, config, &health))
+        .transpose()?
+        .unwrap_or_default();
     let is_direct = |peer: &usize| access.regions.iter().any(|(linked, ..)| linked == peer);
-    let shared = neighbours.share_memory(&neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect::<Vec<_>>())?;
+    let shared = neighbours.share_memory(
+        &neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect::<Vec<_>>(),
+    )?;
     let remote: Vec<_> = peers.iter().copied().filter(|peer| !neighbours.ranks.contains(peer)).collect();
     let (identity, bus_id) = (cards[0].beacon.1, gpu.as_ref().map(|gpu| &*gpu.info().identity.bus_id));
     let trial = Trial { member, health: &health, config, sizing, key: identity, gpu: bus_id, peers: &remote };
@@ -70,7 +80,10 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     let findings = member.all_gather(&Findings {
         mapping: mapping(member, &topology, &cards, &access),
         transports: used.into_iter().filter_map(|(transport, used)| used.then_some(transport)).collect(),
-        detour: access.refusals.first_key_value().map(|(peer, why)| format!("rank {rank} and rank {peer}: {why}")),
+        detour: access
+            .refusals
+            .first_key_value()
+            .map(|(peer, why)| format!("rank {rank} and rank {peer}: {why}")),
     })?;
     let mapping = findings.iter().map(|found| found.mapping).min().unwrap_or(Mapping::None);
     let mut transports: Vec<_> = findings.iter().flat_map(|found| found.transports.clone()).collect();
@@ -78,18 +91,21 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     transports.dedup();
 
     let mut routes = Vec::new();
-    for (peer, regions) in access.regions.into_iter().map(|(peer, _, regions)| (peer, regions)).chain(shared) {
+    for (peer, regions) in access.regions.into_iter().map(|(peer, _, regions)| (peer, regions)).chain(shared)
+    {
         routes.extend(neighbours.routes(peer, &regions));
         if peer != rank {
             paths.push((peer, neighbours.collective_paths(&regions)));
         }
     }
     paths.sort_unstable_by_key(|(peer, _)| *peer);
-    let setting = Arc::new(Setting { rank, topology: topology.with_mapping(mapping), sizing, health, fabric });
+    let setting =
+        Arc::new(Setting { rank, topology: topology.with_mapping(mapping), sizing, health, fabric });
     let executor = match gpu {
         Some(gpu) => Executor::Gpu(Launcher::new(setting.clone(), gpu, paths, routes)?.into()),
         None => {
-            let pids = (mapping == Mapping::Copy).then(|| member.peers().iter().map(|peer| peer.pid).collect());
+            let pids =
+                (mapping == Mapping::Copy).then(|| member.peers().iter().map(|peer| peer.pid).collect());
             let mut engine = host::Engine::new(setting.clone(), paths, pids)?;
             routes.into_iter().try_for_each(|(route, paths)| engine.add_route(route, paths))?;
             Executor::Host(HostRank::new(engine))
@@ -113,7 +129,11 @@ fn mapping(member: &Member, topology: &Topology, cards: &[Card], access: &PeerAc
     }
     match topology.engine() {
         Engine::Host if all_threads => Mapping::Full,
-        Engine::Host if cards.iter().zip(member.peers()).all(|(card, peer)| can_read(peer.pid, card.beacon)) => Mapping::Copy,
+        Engine::Host
+            if cards.iter().zip(member.peers()).all(|(card, peer)| can_read(peer.pid, card.beacon)) =>
+        {
+            Mapping::Copy
+        }
         Engine::Gpu if all_threads && access.regions.len() == cards.len() => {
             // AMD promises nothing of a user's buffer, which is coarse-grained, while another GPU's kernel runs.
             let is_coherent = cards[member.rank()].gpu.as_ref().is_some_and(|gpu| gpu.vendor == Vendor::Cuda);
@@ -133,12 +153,20 @@ fn mapping(member: &Member, topology: &Topology, cards: &[Card], access: &PeerAc
 fn can_read(pid: u32, (address, value): (usize, u64)) -> bool {
     let mut found = [0; 8];
     // SAFETY: `found` has that many bytes.
-    unsafe { read_process(pid, address, found.as_mut_ptr(), found.len()) }.is_ok() && u64::from_ne_bytes(found) == value
+    unsafe { read_process(pid, address, found.as_mut_ptr(), found.len()) }.is_ok()
+        && u64::from_ne_bytes(found) == value
 }
 
-fn announce(Setting { topology, sizing, .. }: &Setting, mapping: Mapping, transports: &[Transport], findings: &[Findings]) {
+fn announce(
+    Setting { topology, sizing, .. }: &Setting,
+    mapping: Mapping,
+    transports: &[Transport],
+    findings: &[Findings],
+) {
     if let Some(detour) = findings.iter().find_map(|found| found.detour.as_ref()) {
-        tracing::warn!("some GPUs talk through host memory, which is slower. The first such pair is {detour}");
+        tracing::warn!(
+            "some GPUs talk through host memory, which is slower. The first such pair is {detour}"
+        );
     }
     let transports: Vec<_> = transports.iter().map(Transport::to_string).collect();
     let buffers = match mapping {

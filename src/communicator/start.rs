@@ -104,15 +104,25 @@ pub(crate) fn detect_device(config: &Config) -> Result<Device> {
     Device::detect()
 }
 
-pub(super) fn equip(member: Member, device: Device, config: Config, health: Arc<Health>) -> Result<Communicator> {
+pub(super) fn equip(
+    member: Member,
+    device: Device,
+    config: Config,
+    health: Arc<Health>,
+) -> Result<Communicator> {
     let epoch = Epoch::now();
     // The cause goes out before the departure that dropping `member` announces.
-    let outfit = setup::equip(&member, device, &config, health.clone()).map_err(|error| health.fail(error))?;
+    let outfit =
+        setup::equip(&member, device, &config, health.clone()).map_err(|error| health.fail(error))?;
     Ok(Communicator::new(Rank::new(member, device, config, epoch, outfit)))
 }
 
 impl<T: Send + 'static> Errand<T> {
-    fn new(who: String, patience: Duration, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
+    fn new(
+        who: String,
+        patience: Duration,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Self> {
         let epoch = Epoch::now();
         epoch.check()?;
         let (report, outcome) = crossbeam_channel::bounded(1);
@@ -130,12 +140,17 @@ impl<T: Send + 'static> Errand<T> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         match self.outcome.recv_timeout(if left.is_zero() { patience } else { patience.min(left) }) {
             Ok(outcome) => Some(outcome),
-            Err(RecvTimeoutError::Disconnected) => Some(Err(error!(Internal, "the start-up of {} panicked", self.who))),
+            Err(RecvTimeoutError::Disconnected) => {
+                Some(Err(error!(Internal, "the start-up of {} panicked", self.who)))
+            }
             Err(RecvTimeoutError::Timeout) => {
                 let overdue = Instant::now().checked_duration_since(self.deadline)?;
                 let ahead = || convoke_proxy::any_call_in_flight().filter(|_| overdue >= BEHIND_ANOTHER);
                 let call = self.proxy.call_in_flight().or_else(ahead)?;
-                Some(Err(error!(Timeout, "{} is stuck in {call} at the deadline of start-up (CONVOKE_TIMEOUT)", self.who)))
+                Some(Err(error!(
+                    Timeout,
+                    "{} is stuck in {call} at the deadline of start-up (CONVOKE_TIMEOUT)", self.who
+                )))
             }
         }
     }

@@ -39,7 +39,10 @@ impl<P> Plans<P> {
             return *plan;
         }
         let choice = algorithms::choose(&setting.topology, call);
-        let (index, layout) = match self.known.entry((choice, Call { count: 0, data_type: DataType::U8, op: Op::Sum, ..*call })) {
+        let (index, layout) = match self
+            .known
+            .entry((choice, Call { count: 0, data_type: DataType::U8, op: Op::Sum, ..*call }))
+        {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => {
                 if setting.rank == 0 {

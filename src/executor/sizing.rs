@@ -59,9 +59,13 @@ impl Sizing {
                 let slot_bytes = if topology.is_direct() { 64 * KIB } else { 512 * KIB };
                 (if engine == Engine::Host { 1 } else { blocks.min(NARROW_LANES) }, ring(2, slot_bytes), MIB)
             }
-            Engine::Mixed => (blocks.min(NARROW_LANES), ring(2, (MIB / peers).clamp(16 * KIB, 256 * KIB)), 256 * KIB),
+            Engine::Mixed => {
+                (blocks.min(NARROW_LANES), ring(2, (MIB / peers).clamp(16 * KIB, 256 * KIB)), 256 * KIB)
+            }
             // A round's slots stay in a core's L2.
-            Engine::Host => (1, ring(tune("T_DEPTH", 4), (tune("T_SLOT", 256) * KIB / peers).max(16 * KIB)), MIB),
+            Engine::Host => {
+                (1, ring(tune("T_DEPTH", 4), (tune("T_SLOT", 256) * KIB / peers).max(16 * KIB)), MIB)
+            }
             Engine::Gpu => {
                 let slot_bytes = (tune("T_SLOT", 128) * KIB / peers).max(4 * KIB);
                 let line_bytes = (tune("T_LINE", 32) * KIB / peers).clamp(KIB, 16 * KIB);
@@ -93,9 +97,16 @@ impl Sizing {
             (Wire::Mapped, Engine::Host) => MIB,
             (Wire::Mapped, _) => 1024 * MIB,
         };
-        let room = (message_bytes / layout.width).min(self.scratch_bytes.checked_div(layout.scratch).unwrap_or(usize::MAX));
+        let room = (message_bytes / layout.width)
+            .min(self.scratch_bytes.checked_div(layout.scratch).unwrap_or(usize::MAX));
         let slice_bytes = if room >= KIB { room & !127 } else { room & !15 };
-        Cut { total_bytes, chunk_bytes, lanes: chunk_bytes.div_ceil(share_bytes.max(1)).max(1), share_bytes, slice_bytes }
+        Cut {
+            total_bytes,
+            chunk_bytes,
+            lanes: chunk_bytes.div_ceil(share_bytes.max(1)).max(1),
+            share_bytes,
+            slice_bytes,
+        }
     }
 
     /// The lanes of a send or a receive of `bytes`, and each one's share, as `kernels/transfer.h` has it.

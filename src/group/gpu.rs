@@ -22,18 +22,21 @@ use crate::executor::gpu::{Launcher, launch_collectives, launch_transfers};
 /// The entries have been checked, their routes opened, and their buffers stay valid until they have run.
 pub(super) unsafe fn launch(entries: &[Entry]) -> Result<()> {
     let on_gpus = || entries.iter().filter(|entry| entry.rank.device != Device::Host);
-    let (transfers, collectives): (Vec<_>, Vec<_>) = on_gpus().partition(|entry| entry.request.route.is_some());
+    let (transfers, collectives): (Vec<_>, Vec<_>) =
+        on_gpus().partition(|entry| entry.request.route.is_some());
     let launch_all = || {
         for mut batch in fuse(collectives) {
             batch.sort_by_key(|entry| Arc::as_ptr(&entry.rank));
-            let mut ranks: Vec<_> = batch.iter().filter_map(|entry| Some((lock(&entry.rank)?, &entry.request))).collect();
+            let mut ranks: Vec<_> =
+                batch.iter().filter_map(|entry| Some((lock(&entry.rank)?, &entry.request))).collect();
             // SAFETY: passed on from the caller.
             unsafe { launch_collectives(&mut ranks, batch[0].stream) }?;
         }
         // SAFETY: as above.
         connected(transfers).iter().try_for_each(|batch| unsafe { launch_together(batch) })
     };
-    launch_all().inspect_err(|error| on_gpus().for_each(|entry| drop(entry.rank.health().fail(error.clone()))))
+    launch_all()
+        .inspect_err(|error| on_gpus().for_each(|entry| drop(entry.rank.health().fail(error.clone()))))
 }
 
 type Queue = (Device, RawStream);
@@ -54,8 +57,10 @@ fn fuse(entries: Vec<&Entry>) -> Vec<Vec<&Entry>> {
     let (mut stream_turns, mut rank_turns) = (HashMap::new(), HashMap::new());
     let mut batches = Vec::new();
     while let Some(first) = by_rank.values().filter_map(VecDeque::front).min().map(|&index| entries[index]) {
-        let joins = |entry: &Entry| entry.rank.identity == first.rank.identity && queue(entry) == queue(first);
-        let heads = by_rank.values_mut().filter(|calls| calls.front().is_some_and(|&index| joins(entries[index])));
+        let joins =
+            |entry: &Entry| entry.rank.identity == first.rank.identity && queue(entry) == queue(first);
+        let heads =
+            by_rank.values_mut().filter(|calls| calls.front().is_some_and(|&index| joins(entries[index])));
         let batch: Vec<_> = heads.filter_map(VecDeque::pop_front).map(|index| entries[index]).collect();
         let earlier = batch.iter().filter_map(|entry| rank_turns.get(&Arc::as_ptr(&entry.rank)));
         let turn = earlier.chain(stream_turns.get(&queue(first))).max().map_or(0, |turn| turn + 1);
@@ -71,7 +76,9 @@ fn fuse(entries: Vec<&Entry>) -> Vec<Vec<&Entry>> {
 fn connected(entries: Vec<&Entry>) -> Vec<Vec<&Entry>> {
     let mut batches: Vec<Vec<&Entry>> = Vec::new();
     for entry in entries {
-        let is_tied = |batch: &mut Vec<&Entry>| batch.iter().any(|other| Arc::ptr_eq(&other.rank, &entry.rank) || queue(other) == queue(entry));
+        let is_tied = |batch: &mut Vec<&Entry>| {
+            batch.iter().any(|other| Arc::ptr_eq(&other.rank, &entry.rank) || queue(other) == queue(entry))
+        };
         let mut merged = batches.extract_if(.., is_tied).reduce(|a, b| [a, b].concat()).unwrap_or_default();
         merged.push(entry);
         batches.push(merged);

@@ -58,8 +58,10 @@ impl Communicator {
                 HostRank::finish(engine, ticket)
             }
             // SAFETY: the request is checked; the rest is the caller's word.
-            Executor::Gpu(launcher) => unsafe { launch_collectives(&mut [(launcher.lock(), &request)], RawStream::new(stream)) }
-                .map_err(|error| rank.health().fail(error)),
+            Executor::Gpu(launcher) => {
+                unsafe { launch_collectives(&mut [(launcher.lock(), &request)], RawStream::new(stream)) }
+                    .map_err(|error| rank.health().fail(error))
+            }
         }
     }
 }
@@ -74,7 +76,12 @@ impl Group {
     ///
     /// # Safety
     /// As for [`Communicator::submit`], from now until the call has ended.
-    pub unsafe fn push(&mut self, communicator: &Communicator, request: Request, stream: *mut c_void) -> Result<()> {
+    pub unsafe fn push(
+        &mut self,
+        communicator: &Communicator,
+        request: Request,
+        stream: *mut c_void,
+    ) -> Result<()> {
         let rank = &*communicator.rank;
         rank.admit(&request)?;
         let entry = |request| Entry { rank: rank.clone(), request, stream: RawStream::new(stream) };
@@ -138,11 +145,19 @@ impl Group {
 
     fn check_paired(&self, rank: &Arc<Rank>) -> Result<()> {
         let me = rank.setting.rank;
-        let routes = self.entries.iter().filter(|entry| Arc::ptr_eq(&entry.rank, rank)).filter_map(|entry| entry.request.route);
-        let balance: isize = routes.filter(|route| route.peer == me).map(|route| if route.sends { 1 } else { -1 }).sum();
+        let routes = self
+            .entries
+            .iter()
+            .filter(|entry| Arc::ptr_eq(&entry.rank, rank))
+            .filter_map(|entry| entry.request.route);
+        let balance: isize =
+            routes.filter(|route| route.peer == me).map(|route| if route.sends { 1 } else { -1 }).sum();
         match balance {
             0 => Ok(()),
-            _ => Err(error!(InvalidUsage, "rank {me} must put each send to itself in one group with its receive")),
+            _ => Err(error!(
+                InvalidUsage,
+                "rank {me} must put each send to itself in one group with its receive"
+            )),
         }
     }
 }

@@ -93,7 +93,15 @@ impl Fifo {
             port.pages.as_ptr().wrapping_add(port.offset)
         };
         let (sent, received, credit) = (0, 0, 0);
-        Self { mine: start(&mine), theirs: start(&theirs), sent, received, credit, geometry, _pages: [mine.pages, theirs.pages] }
+        Self {
+            mine: start(&mine),
+            theirs: start(&theirs),
+            sent,
+            received,
+            credit,
+            geometry,
+            _pages: [mine.pages, theirs.pages],
+        }
     }
 
     /// The sizes within its ports.

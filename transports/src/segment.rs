@@ -46,7 +46,10 @@ impl Segment {
     pub fn open(file: BorrowedFd<'_>, offset: usize, len: usize) -> io::Result<Self> {
         let len = whole_pages(len);
         // Touching a page past the file's end would raise SIGBUS.
-        if offset.checked_add(len).is_none_or(|end| fstat(file).is_ok_and(|stat| end as u64 > stat.st_size as u64)) {
+        if offset
+            .checked_add(len)
+            .is_none_or(|end| fstat(file).is_ok_and(|stat| end as u64 > stat.st_size as u64))
+        {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the segment is shorter than announced"));
         }
         fault::point("mmap")?;

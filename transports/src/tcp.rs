@@ -45,7 +45,8 @@ impl Sender {
         if self.is_flushed() {
             return Ok(false);
         }
-        let sent = unless_blocked(net::send(&self.socket, &self.backlog[self.flushed..], SendFlags::NOSIGNAL))?;
+        let sent =
+            unless_blocked(net::send(&self.socket, &self.backlog[self.flushed..], SendFlags::NOSIGNAL))?;
         self.flushed += sent.unwrap_or(0);
         Ok(sent.is_some())
     }
@@ -68,7 +69,12 @@ impl Sender {
             // SAFETY: the caller vouches for the pieces, and the slices are gone before this call returns.
             self.slices.push(IoSlice::new(unsafe { std::slice::from_raw_parts(piece.start, piece.len) }));
         }
-        let sent = unless_blocked(net::sendmsg(&self.socket, &self.slices, &mut Default::default(), SendFlags::NOSIGNAL));
+        let sent = unless_blocked(net::sendmsg(
+            &self.socket,
+            &self.slices,
+            &mut Default::default(),
+            SendFlags::NOSIGNAL,
+        ));
         self.backlog.clear();
         self.flushed = 0;
         if let Ok(sent) = sent {
@@ -113,11 +119,13 @@ impl Receiver {
         let head = Piece { start: self.header.as_mut_ptr().cast(), len: HEADER_BYTES };
         for piece in [head].iter().chain(pieces) {
             // SAFETY: the caller vouches for the pieces, and the slices are gone before this call returns.
-            self.slices.push(IoSliceMut::new(unsafe { std::slice::from_raw_parts_mut(piece.start, piece.len) }));
+            self.slices
+                .push(IoSliceMut::new(unsafe { std::slice::from_raw_parts_mut(piece.start, piece.len) }));
         }
         let mut rest = &mut self.slices[..];
         IoSliceMut::advance_slices(&mut rest, self.filled);
-        let read = net::recvmsg(socket, rest, &mut Default::default(), RecvFlags::empty()).map(|read| read.bytes);
+        let read =
+            net::recvmsg(socket, rest, &mut Default::default(), RecvFlags::empty()).map(|read| read.bytes);
         self.slices.clear();
         match unless_blocked(read)? {
             Some(0) => Err(io::ErrorKind::UnexpectedEof.into()),
@@ -157,7 +165,9 @@ pub struct Outbound {
 impl Carrier for Outbound {
     fn carry(&mut self) -> io::Result<bool> {
         let moved = self.sender.flush()?;
-        let (true, Some(label), Some([len, _])) = (self.sender.is_flushed(), self.fifo.label(), self.fifo.extra()) else {
+        let (true, Some(label), Some([len, _])) =
+            (self.sender.is_flushed(), self.fifo.label(), self.fifo.extra())
+        else {
             return Ok(moved);
         };
         // SAFETY: the piece is within a slot that is ours until `consume`.
@@ -183,7 +193,9 @@ impl Carrier for Inbound {
     fn carry(&mut self) -> io::Result<bool> {
         // SAFETY: there are no pieces.
         let mut moved = unsafe { self.receiver.receive(&[]) }?;
-        let Some((label, len)) = self.receiver.header().filter(|_| self.fifo.has_slot()) else { return Ok(moved) };
+        let Some((label, len)) = self.receiver.header().filter(|_| self.fifo.has_slot()) else {
+            return Ok(moved);
+        };
         // SAFETY: the piece is within a slot that is ours until `post`.
         moved |= unsafe { self.receiver.receive(&[slot(&self.fifo, self.fifo.outgoing(false), len)?]) }?;
         if self.receiver.is_complete() {

@@ -27,7 +27,10 @@ pub(super) struct Program {
 /// # Safety
 /// The requests have been checked, and their buffers stay valid until the stream has run them.
 #[inline]
-pub(crate) unsafe fn launch_collectives<L: DerefMut<Target = Launcher>>(ranks: &mut [(L, &Request)], stream: RawStream) -> Result<()> {
+pub(crate) unsafe fn launch_collectives<L: DerefMut<Target = Launcher>>(
+    ranks: &mut [(L, &Request)],
+    stream: RawStream,
+) -> Result<()> {
     let room = (size_of::<Arguments>() / 8 / ranks.len() * 8).checked_sub(size_of::<Task>());
     let room = room.ok_or_else(|| error!(InvalidUsage, "{} ranks cannot share one stream", ranks.len()))?;
     let capture = ranks[0].0.gpu.capture(stream)?;
@@ -42,8 +45,13 @@ pub(crate) unsafe fn launch_collectives<L: DerefMut<Target = Launcher>>(ranks: &
         }
     }
     let Launcher { gpu, packer, .. } = &*ranks[0].0;
-    let counted = ranks.iter().filter(|_| capture.is_none()).map(|(launcher, _)| (&*launcher.activity, launcher.blocks()));
-    announced(counted, || gpu.launch(Kernel::Collective, blocks, threads(gpu), &packer.arguments, packer.used, stream))
+    let counted = ranks
+        .iter()
+        .filter(|_| capture.is_none())
+        .map(|(launcher, _)| (&*launcher.activity, launcher.blocks()));
+    announced(counted, || {
+        gpu.launch(Kernel::Collective, blocks, threads(gpu), &packer.arguments, packer.used, stream)
+    })
 }
 
 fn threads(gpu: &crate::device::gpu::Gpu) -> u32 {
@@ -58,7 +66,8 @@ impl Launcher {
         let call = &request.call;
         let compile = |schedule| Program { words: program::encode(&schedule, &self.peers), pinned: None };
         let plan @ Plan { cut, wire, .. } = self.plans.find(&self.setting, call, compile);
-        let pinned = if size_of_val(&*self.plans.get(&plan).words) > room { self.pin_program(&plan)? } else { 0 };
+        let pinned =
+            if size_of_val(&*self.plans.get(&plan).words) > room { self.pin_program(&plan)? } else { 0 };
         let words = &self.plans.get(&plan).words;
         let inline = if pinned == 0 { &words[..] } else { &[] };
         let (scalar, scalar_is_address) = match request.scalar {
@@ -107,9 +116,12 @@ impl Launcher {
         if let Some(address) = program.pinned {
             return Ok(address);
         }
-        let pages = Segment::private(size_of_val(&*program.words)).map_err(|cause| Error::system("map a schedule", cause))?;
+        let pages = Segment::private(size_of_val(&*program.words))
+            .map_err(|cause| Error::system("map a schedule", cause))?;
         // SAFETY: the pages are new, and long enough.
-        unsafe { pages.as_ptr().cast::<u32>().copy_from_nonoverlapping(program.words.as_ptr(), program.words.len()) };
+        unsafe {
+            pages.as_ptr().cast::<u32>().copy_from_nonoverlapping(program.words.as_ptr(), program.words.len())
+        };
         Ok(*program.pinned.insert(self.links.pin(&Arc::new(pages))?))
     }
 }

@@ -32,10 +32,12 @@ impl Links {
             Path::Device { mine, theirs, flush } => (self.hold(mine), self.hold(theirs), flush),
             Path::Shared { mine, theirs } => (self.pin_port(&mine)?, self.pin_port(&theirs)?, None),
             Path::Socket { sender, receiver } => {
-                let pages = Segment::private(2 * geometry.port_bytes()).map_err(|cause| Error::system("map a network's slots", cause))?;
+                let pages = Segment::private(2 * geometry.port_bytes())
+                    .map_err(|cause| Error::system("map a network's slots", cause))?;
                 let mine = Port { pages: Arc::new(pages), offset: 0 };
                 let theirs = Port { offset: geometry.port_bytes(), ..mine.clone() };
-                let (far_side, network) = (|| Fifo::new(theirs.clone(), mine.clone(), geometry), self.network()?);
+                let (far_side, network) =
+                    (|| Fifo::new(theirs.clone(), mine.clone(), geometry), self.network()?);
                 if let Some(sender) = sender {
                     network.add(peer, Box::new(Outbound { fifo: far_side(), sender }));
                 }
@@ -45,8 +47,18 @@ impl Links {
                 (self.pin_port(&mine)?, self.pin_port(&theirs)?, None)
             }
         };
-        let [peer, depth, slot_bytes, line_bytes] = [peer, geometry.depth, geometry.slot_bytes, geometry.line_bytes].map(|n| n as u32);
-        Ok(Link { mine, theirs, counters: [0; 3], flush: flush.unwrap_or(0), peer, depth, slot_bytes, line_bytes })
+        let [peer, depth, slot_bytes, line_bytes] =
+            [peer, geometry.depth, geometry.slot_bytes, geometry.line_bytes].map(|n| n as u32);
+        Ok(Link {
+            mine,
+            theirs,
+            counters: [0; 3],
+            flush: flush.unwrap_or(0),
+            peer,
+            depth,
+            slot_bytes,
+            line_bytes,
+        })
     }
 
     /// The address of `pages` for kernels.
@@ -94,7 +106,8 @@ impl Links {
             tracing::debug!("the connection with rank {peer} failed: {cause}");
             health.severed(peer);
         });
-        let driven = Driven::new(network.clone()).map_err(|cause| Error::system("start the progress proxy", cause))?;
+        let driven =
+            Driven::new(network.clone()).map_err(|cause| Error::system("start the progress proxy", cause))?;
         self.network = Some((network.clone(), driven));
         Ok(network)
     }

@@ -14,10 +14,10 @@ use std::sync::Arc;
 
 use convoke_transports::fabric::Fabric;
 
-pub(crate) use self::collective::launch_collectives;
 use self::collective::Program;
-pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
+pub(crate) use self::collective::launch_collectives;
 use self::layout::{Link, Packer, STATE_BYTES};
+pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
 use self::links::Links;
 use self::order::Order;
 pub(crate) use self::transfer::launch_transfers;
@@ -49,7 +49,12 @@ pub(crate) struct Launcher {
 
 impl Launcher {
     /// `peers` are in order of rank.
-    pub fn new(setting: Arc<Setting>, gpu: Arc<Gpu>, peers: Vec<(usize, Paths)>, routes: Vec<(Route, Paths)>) -> Result<Self> {
+    pub fn new(
+        setting: Arc<Setting>,
+        gpu: Arc<Gpu>,
+        peers: Vec<(usize, Paths)>,
+        routes: Vec<(Route, Paths)>,
+    ) -> Result<Self> {
         let (sizing, route_count) = (setting.sizing, setting.topology.ranks() * Route::KINDS);
         let mut links = Links::new(gpu.clone(), setting.health.clone());
         let (link_count, first_route) = (peers.len(), sizing.lanes * peers.len());
@@ -63,7 +68,9 @@ impl Launcher {
         let mut has_route = vec![false; route_count];
         for (route, paths) in routes {
             has_route[route.index()] = true;
-            for (link, path) in table[first_route + route.index() * sizing.transfer_lanes..].iter_mut().zip(paths) {
+            for (link, path) in
+                table[first_route + route.index() * sizing.transfer_lanes..].iter_mut().zip(paths)
+            {
                 *link = links.open(route.peer, path, sizing.transfer_geometry)?;
             }
         }
@@ -91,7 +98,10 @@ impl Launcher {
 
     pub fn add_route(&mut self, route: Route, paths: Paths) -> Result<()> {
         let geometry = self.setting.sizing.transfer_geometry;
-        let links = paths.into_iter().map(|path| self.links.open(route.peer, path, geometry)).collect::<Result<Vec<_>>>()?;
+        let links = paths
+            .into_iter()
+            .map(|path| self.links.open(route.peer, path, geometry))
+            .collect::<Result<Vec<_>>>()?;
         self.state.write(self.route_offset(route), bytemuck::cast_slice(&links))?;
         self.has_route[route.index()] = true;
         Ok(())
@@ -103,7 +113,8 @@ impl Launcher {
         if self.activity.launched() > 0 {
             self.state.read(0, &mut finished)?;
         }
-        let is_flushed = || self.links.is_flushed() && self.setting.fabric.as_ref().is_none_or(Fabric::is_flushed);
+        let is_flushed =
+            || self.links.is_flushed() && self.setting.fabric.as_ref().is_none_or(Fabric::is_flushed);
         Ok(u64::from_ne_bytes(finished) >= self.activity.launched() && is_flushed())
     }
 
@@ -122,7 +133,8 @@ impl Launcher {
 
     fn route_offset(&self, route: Route) -> usize {
         let sizing = &self.setting.sizing;
-        STATE_BYTES + (sizing.lanes * self.peers.len() + route.index() * sizing.transfer_lanes) * size_of::<Link>()
+        STATE_BYTES
+            + (sizing.lanes * self.peers.len() + route.index() * sizing.transfer_lanes) * size_of::<Link>()
     }
 }
 
@@ -135,7 +147,10 @@ impl Drop for Launcher {
 
 /// Runs `launch` with each rank's `blocks` announced to the driver proxy, unless it is being captured.
 #[inline]
-fn announced<'a>(mut ranks: impl Iterator<Item = (&'a Activity, u32)>, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+fn announced<'a>(
+    mut ranks: impl Iterator<Item = (&'a Activity, u32)>,
+    launch: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let Some((activity, blocks)) = ranks.next() else { return launch() };
     let launching = activity.launching(blocks);
     announced(ranks, launch).inspect_err(|_| launching.cancel())

@@ -25,7 +25,14 @@ impl Order {
 
     /// Makes what is next on `stream` follow the rank's earlier launches, or those of the same capture.
     #[inline]
-    pub fn follow(&mut self, gpu: &Gpu, activity: &Activity, state: u64, stream: RawStream, capture: Option<u64>) -> Result<()> {
+    pub fn follow(
+        &mut self,
+        gpu: &Gpu,
+        activity: &Activity,
+        state: u64,
+        stream: RawStream,
+        capture: Option<u64>,
+    ) -> Result<()> {
         if let Some(capture) = capture {
             activity.mark_captured();
             return match self.captured_on.replace((capture, stream)) {

@@ -20,7 +20,10 @@ fn encode_round(round: &Round, peers: &[usize]) -> Vec<u32> {
     words.resize(offsets + round.steps.len(), 0);
     for (index, Step { chunk, sources, targets, action }) in round.steps.iter().enumerate() {
         words[offsets + index] = words.len() as u32;
-        words.extend([*chunk as u32, sources.len() as u32 | (targets.len() as u32) << 12 | (*action as u32) << 24]);
+        words.extend([
+            *chunk as u32,
+            sources.len() as u32 | (targets.len() as u32) << 12 | (*action as u32) << 24,
+        ]);
         words.extend(sources.iter().map(|&place| operand(place, false, peers)));
         words.extend(targets.iter().map(|&place| operand(place, true, peers)));
     }
@@ -29,7 +32,9 @@ fn encode_round(round: &Round, peers: &[usize]) -> Vec<u32> {
 }
 
 fn operand(place: Place, is_target: bool, peers: &[usize]) -> u32 {
-    let link = |peer, outgoing| FIRST_LINK_BASE + 2 * peers.partition_point(|&other| other < peer) + usize::from(outgoing);
+    let link = |peer, outgoing| {
+        FIRST_LINK_BASE + 2 * peers.partition_point(|&other| other < peer) + usize::from(outgoing)
+    };
     let (base, index) = match place {
         Place::Input(chunk) => (0, chunk),
         Place::Output(chunk) => (1, chunk),

@@ -40,15 +40,26 @@ pub(crate) unsafe fn launch_transfers<L: DerefMut<Target = Launcher>>(
     others.iter().try_for_each(|&other| ranks[0].order.join(stream, other))
 }
 
-fn launch<L: DerefMut<Target = Launcher>>(ranks: &[L], batch: &[Entry<'_>], stream: RawStream, counted: bool) -> Result<()> {
-    let lanes = |&(rank, _, request): &Entry<'_>| ranks[rank].setting.sizing.cut_transfer(request.call.bytes()).0;
+fn launch<L: DerefMut<Target = Launcher>>(
+    ranks: &[L],
+    batch: &[Entry<'_>],
+    stream: RawStream,
+    counted: bool,
+) -> Result<()> {
+    let lanes =
+        |&(rank, _, request): &Entry<'_>| ranks[rank].setting.sizing.cut_transfer(request.call.bytes()).0;
     let allowed = ranks.iter().map(|launcher| launcher.setting.sizing.lanes).max().unwrap_or(1);
     let blocks = batch.iter().map(lanes).sum::<usize>().min(allowed);
     let gpu = &ranks[0].gpu;
     let threads = gpu.info().max_threads;
 
     let mut packer = Packer::new();
-    packer.push(&[Transfers { count: batch.len() as u32, blocks: blocks as u32, threads, counted: counted.into() }]);
+    packer.push(&[Transfers {
+        count: batch.len() as u32,
+        blocks: blocks as u32,
+        threads,
+        counted: counted.into(),
+    }]);
     let (mut first_blocks, mut next_block) = ([0; MAX_TRANSFERS], 0);
     for (index, entry @ &(rank, route, request)) in batch.iter().enumerate() {
         // A route's lanes stay on the same blocks, which keep its transfers in order.
@@ -70,8 +81,14 @@ fn launch<L: DerefMut<Target = Launcher>>(ranks: &[L], batch: &[Entry<'_>], stre
         }]);
     }
     let share = |rank| batch.iter().filter(|entry| entry.0 == rank).map(lanes).sum::<usize>() as u32;
-    let counts = ranks.iter().enumerate().filter(|_| counted).map(|(rank, launcher)| (&*launcher.activity, share(rank)));
-    announced(counts, || gpu.launch(Kernel::Transfer, blocks as u32, threads, &packer.arguments, packer.used, stream))
+    let counts = ranks
+        .iter()
+        .enumerate()
+        .filter(|_| counted)
+        .map(|(rank, launcher)| (&*launcher.activity, share(rank)));
+    announced(counts, || {
+        gpu.launch(Kernel::Transfer, blocks as u32, threads, &packer.arguments, packer.used, stream)
+    })
 }
 
 /// Sorts `entries`, and returns the lengths of the batches.

@@ -45,7 +45,15 @@ pub(super) struct Run {
 impl Run {
     #[inline]
     pub fn new(ticket: Ticket, request: Request, plan: Plan, sequence: u32) -> Self {
-        Self { ticket, request, plan, call: request.call.descriptor(sequence), done: 0, round: 0, laid_out: false }
+        Self {
+            ticket,
+            request,
+            plan,
+            call: request.call.descriptor(sequence),
+            done: 0,
+            round: 0,
+            laid_out: false,
+        }
     }
 
     /// Even an empty share goes through the rounds once, to compare descriptors.
@@ -61,7 +69,8 @@ impl Lane {
             index,
             links: (0..ranks).map(|_| None).collect(),
             has_sockets: false,
-            scratch: Segment::private(setting.sizing.scratch_bytes).map_err(|cause| Error::system("map scratch memory", cause))?,
+            scratch: Segment::private(setting.sizing.scratch_bytes)
+                .map_err(|cause| Error::system("map scratch memory", cause))?,
             operands: Operands::new(ranks),
             mapping: Mapping::new(ranks, pids),
             runs: VecDeque::with_capacity(1),
@@ -101,7 +110,16 @@ impl Lane {
                 };
                 if run.plan.wire == Wire::Mapped {
                     // SAFETY: the buffers of a submitted request are valid until it ends.
-                    if !unsafe { self.mapping.advance(&slice, &rounds[0], call, &mut self.links, &mut self.operands, turn) }? {
+                    if !unsafe {
+                        self.mapping.advance(
+                            &slice,
+                            &rounds[0],
+                            call,
+                            &mut self.links,
+                            &mut self.operands,
+                            turn,
+                        )
+                    }? {
                         return Ok(());
                     }
                     run.done = usize::MAX;
@@ -112,7 +130,8 @@ impl Lane {
                         slice.lay_out(round, &mut self.links);
                     }
                     // SAFETY: as above, and the round has been laid out.
-                    if !unsafe { try_round(&slice, round, call, &mut self.links, &mut self.operands, turn) }? {
+                    if !unsafe { try_round(&slice, round, call, &mut self.links, &mut self.operands, turn) }?
+                    {
                         if self.has_sockets {
                             flush(&mut self.links, call, turn);
                         }

@@ -41,7 +41,8 @@ impl Link {
         match path {
             Path::Shared { mine, theirs } => Ok(Self::Memory(Fifo::new(mine, theirs, geometry))),
             Path::Socket { sender, receiver } => {
-                let (incoming, outgoing) = (Message::new(geometry.slot_bytes)?, Message::new(geometry.slot_bytes)?);
+                let (incoming, outgoing) =
+                    (Message::new(geometry.slot_bytes)?, Message::new(geometry.slot_bytes)?);
                 Ok(Self::Socket(Box::new(Socket { sender, receiver, incoming, outgoing, broken: false })))
             }
             Path::Device { .. } => Err(error!(Internal, "a host rank was given a path in device memory")),
@@ -52,7 +53,9 @@ impl Link {
     #[inline]
     pub fn has_room(&mut self, peer: usize, call: Descriptor, inline: bool, turn: &mut Turn) -> bool {
         match self {
-            Self::Memory(fifo) => turn.watch.needs(peer, call, if inline { fifo.has_cells(1) } else { fifo.has_slot() }),
+            Self::Memory(fifo) => {
+                turn.watch.needs(peer, call, if inline { fifo.has_cells(1) } else { fifo.has_slot() })
+            }
             Self::Socket(_) => self.is_flushed(peer, call, turn),
         }
     }
@@ -94,7 +97,10 @@ impl Link {
             Self::Memory(fifo) => fifo.post(call, bytes.map(|bytes| [bytes as u64, 0])),
             Self::Socket(socket) => {
                 // SAFETY: passed on from the caller.
-                let sent = socket.sender.as_mut().map(|sender| unsafe { sender.send(call, socket.outgoing.pieces()) });
+                let sent = socket
+                    .sender
+                    .as_mut()
+                    .map(|sender| unsafe { sender.send(call, socket.outgoing.pieces()) });
                 socket.note(peer, sent.map(|sent| sent.map(|()| true)), turn);
             }
         }
@@ -120,7 +126,8 @@ impl Socket {
     /// As for [`Link::has_arrived`].
     unsafe fn receive(&mut self, peer: usize, turn: &mut Turn) -> (Option<Descriptor>, bool) {
         // SAFETY: passed on from the caller.
-        let received = self.receiver.as_mut().map(|receiver| unsafe { receiver.receive(self.incoming.pieces()) });
+        let received =
+            self.receiver.as_mut().map(|receiver| unsafe { receiver.receive(self.incoming.pieces()) });
         self.note(peer, received, turn);
         let Some(receiver) = &self.receiver else { return (None, false) };
         (receiver.header().map(|(label, _)| label), receiver.is_complete())
@@ -141,7 +148,8 @@ impl Socket {
 
 impl Message {
     fn new(slot_bytes: usize) -> Result<Self> {
-        let staging = Segment::private(slot_bytes).map_err(|cause| Error::system("map a socket's buffer", cause))?;
+        let staging =
+            Segment::private(slot_bytes).map_err(|cause| Error::system("map a socket's buffer", cause))?;
         Ok(Self { staging, stride: 0, homes: Vec::new(), pieces: Vec::new() })
     }
 
@@ -188,7 +196,9 @@ impl Message {
                 let rest = Piece { start: self.staged(position).wrapping_add(len), len: self.stride - len };
                 for piece in home.into_iter().chain([rest]).filter(|piece| piece.len > 0) {
                     match self.pieces.last_mut() {
-                        Some(last) if last.start.wrapping_add(last.len) == piece.start => last.len += piece.len,
+                        Some(last) if last.start.wrapping_add(last.len) == piece.start => {
+                            last.len += piece.len
+                        }
                         _ => self.pieces.push(piece),
                     }
                 }

@@ -56,7 +56,9 @@ impl Mapping {
         loop {
             self.stage = match self.stage {
                 Stage::Offer => {
-                    if !peers.iter().fold(true, |all, &peer| turn.watch.needs(peer, call, fifo(links, peer).has_cells(2)) && all) {
+                    if !peers.iter().fold(true, |all, &peer| {
+                        turn.watch.needs(peer, call, fifo(links, peer).has_cells(2)) && all
+                    }) {
                         return Ok(false);
                     }
                     let mine = [slice.request.input as u64, slice.request.output as u64];
@@ -116,7 +118,13 @@ impl Mapping {
     ///
     /// # Safety
     /// The slice's own buffers are valid.
-    unsafe fn work(&self, slice: &Slice<'_>, round: &Round, links: &Links, operands: &mut Operands) -> Result<Option<usize>> {
+    unsafe fn work(
+        &self,
+        slice: &Slice<'_>,
+        round: &Round,
+        links: &Links,
+        operands: &mut Operands,
+    ) -> Result<Option<usize>> {
         let withdrawn = || {
             // Pairs with the fence in `withdraw`, and keeps earlier reads of a process ahead of the look.
             fence(SeqCst);
@@ -133,7 +141,9 @@ impl Mapping {
             return Ok(gone);
         };
         for step in &round.steps {
-            let (source @ Place::PeerInput { peer, .. }, Some(to)) = (step.sources[0], slice.direct(step.targets[0])) else {
+            let (source @ Place::PeerInput { peer, .. }, Some(to)) =
+                (step.sources[0], slice.direct(step.targets[0]))
+            else {
                 // SAFETY: the step stays within this rank's buffers.
                 unsafe { slice.run(step, links, operands) };
                 continue;

@@ -80,8 +80,21 @@ impl Engine {
                 lane.attach(peer, Link::new(path, sizing.geometry)?);
             }
         }
-        let turn = Turn { watch: Watch::new(setting.health.clone(), ranks), moved: false, parts: VecDeque::new(), first: 0 };
-        Ok(Self { setting, plans: Plans::new(), lanes, transfers: Transfers::new(ranks), turn, sequence: 0, given_up: false })
+        let turn = Turn {
+            watch: Watch::new(setting.health.clone(), ranks),
+            moved: false,
+            parts: VecDeque::new(),
+            first: 0,
+        };
+        Ok(Self {
+            setting,
+            plans: Plans::new(),
+            lanes,
+            transfers: Transfers::new(ranks),
+            turn,
+            sequence: 0,
+            given_up: false,
+        })
     }
 
     pub fn has_route(&self, route: Route) -> bool {
@@ -120,7 +133,10 @@ impl Engine {
         }
         self.turn.moved = false;
         self.turn.watch.start_turn();
-        let lanes = self.lanes.iter_mut().try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn));
+        let lanes = self
+            .lanes
+            .iter_mut()
+            .try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn));
         let outcome = lanes.and_then(|()| self.transfers.advance(&mut self.turn));
         self.turn.moved |= self.setting.fabric.as_ref().is_some_and(Fabric::carry);
         if let Err(error) = outcome {

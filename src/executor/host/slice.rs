@@ -82,7 +82,8 @@ impl Slice<'_> {
             let piece = |place: &Place| self.direct(*place).map(|start| Piece { start, len: self.len(step) });
             let target = step.targets.iter().find_map(piece);
             let copies = self.job(step).is_none();
-            let (arrives, leaves) = if copies { (target, piece(&step.sources[0]).or(target)) } else { (None, target) };
+            let (arrives, leaves) =
+                if copies { (target, piece(&step.sources[0]).or(target)) } else { (None, target) };
             for (places, home, sends) in [(&step.sources, arrives, false), (&step.targets, leaves, true)] {
                 for &place in places {
                     if let Place::Fifo { peer, position } = place
@@ -106,13 +107,21 @@ impl Slice<'_> {
             return;
         }
         sources.clear();
-        sources.extend(step.sources.iter().filter_map(|&place| self.address(place, links, false)).map(<*mut u8>::cast_const));
+        sources.extend(
+            step.sources
+                .iter()
+                .filter_map(|&place| self.address(place, links, false))
+                .map(<*mut u8>::cast_const),
+        );
         targets.clear();
         let mut streaming = 0;
         for &place in &step.targets {
             let Some(target) = self.address(place, links, true) else { continue };
             // Lines that were just read are in the cache anyway.
-            if self.streams && matches!(place, Place::Output(_) | Place::PeerOutput { .. }) && !sources.contains(&target.cast_const()) {
+            if self.streams
+                && matches!(place, Place::Output(_) | Place::PeerOutput { .. })
+                && !sources.contains(&target.cast_const())
+            {
                 streaming |= 1u32.checked_shl(targets.len() as u32).unwrap_or(0);
             }
             targets.push(target);
@@ -132,10 +141,13 @@ impl Slice<'_> {
         let Place::Fifo { peer, position } = place else { return self.direct(place) };
         match links[peer].as_ref()? {
             Link::Memory(fifo) => {
-                let start = if sends { fifo.outgoing(self.is_inline()) } else { fifo.incoming(self.is_inline()) };
+                let start =
+                    if sends { fifo.outgoing(self.is_inline()) } else { fifo.incoming(self.is_inline()) };
                 Some(start.wrapping_add(position * self.stride()))
             }
-            Link::Socket(socket) if sends => (!socket.outgoing.is_at_home(position)).then(|| socket.outgoing.address(position)),
+            Link::Socket(socket) if sends => {
+                (!socket.outgoing.is_at_home(position)).then(|| socket.outgoing.address(position))
+            }
             Link::Socket(socket) => Some(socket.incoming.address(position)),
         }
     }

@@ -45,7 +45,8 @@ impl Transfers {
     }
 
     pub fn add_route(&mut self, route: Route, links: Vec<Link>) {
-        self.queues[route.index()] = links.into_iter().map(|link| Queue { link, parts: VecDeque::new() }).collect();
+        self.queues[route.index()] =
+            links.into_iter().map(|link| Queue { link, parts: VecDeque::new() }).collect();
     }
 
     pub fn submit(&mut self, sizing: &Sizing, turn: &mut Turn, request: &Request, route: Route) -> Ticket {
@@ -84,7 +85,13 @@ impl Queue {
         if part.left > 0 || !part.begun {
             let piece = Piece { start: part.at, len: part.left.min(part.slot_bytes) };
             // SAFETY: the buffer of a submitted request is valid until it ends.
-            let went = unsafe { if sends { send(link, peer, part.call, piece, turn) } else { receive(link, peer, part.call, piece, turn)? } };
+            let went = unsafe {
+                if sends {
+                    send(link, peer, part.call, piece, turn)
+                } else {
+                    receive(link, peer, part.call, piece, turn)?
+                }
+            };
             if !went {
                 return Ok(());
             }
@@ -121,7 +128,13 @@ unsafe fn send(link: &mut Link, peer: usize, call: Descriptor, piece: Piece, tur
 
 /// # Safety
 /// The piece is writable, and fits a slot.
-unsafe fn receive(link: &mut Link, peer: usize, call: Descriptor, piece: Piece, turn: &mut Turn) -> Result<bool> {
+unsafe fn receive(
+    link: &mut Link,
+    peer: usize,
+    call: Descriptor,
+    piece: Piece,
+    turn: &mut Turn,
+) -> Result<bool> {
     let from = match link {
         Link::Memory(fifo) => fifo.incoming(false),
         Link::Socket(socket) => socket.incoming.hold(piece.len.next_multiple_of(16), piece),

@@ -21,7 +21,12 @@ pub(super) struct Watch {
 
 impl Watch {
     pub fn new(health: Arc<Health>, ranks: usize) -> Self {
-        Self { health, blocked: Vec::with_capacity(2 * ranks), reported: Vec::with_capacity(ranks), next_beat: None }
+        Self {
+            health,
+            blocked: Vec::with_capacity(2 * ranks),
+            reported: Vec::with_capacity(ranks),
+            next_beat: None,
+        }
     }
 
     #[inline]

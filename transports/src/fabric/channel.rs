@@ -7,10 +7,10 @@
 
 use std::io;
 
+use super::Plan;
 use super::endpoint::{Buffer, Endpoint, Region};
 use super::errand::{Errand, Task};
 use super::header::{HEADER_BYTES, Header, Message, NOTE_TAG, tag};
-use super::Plan;
 use crate::{CELLS, Fifo, Port};
 
 /// A message of this size is likely one of a stream, so its slot is granted again at once.
@@ -64,7 +64,14 @@ struct Inbound {
 }
 
 impl Channel {
-    pub fn new(endpoint: &mut Endpoint, plan: &Plan, index: usize, peer: usize, address: u64, number: usize) -> io::Result<Self> {
+    pub fn new(
+        endpoint: &mut Endpoint,
+        plan: &Plan,
+        index: usize,
+        peer: usize,
+        address: u64,
+        number: usize,
+    ) -> io::Result<Self> {
         let port_bytes = plan.geometry.port_bytes();
         let (pages, region) = endpoint.allocate(2 * port_bytes + (CELLS as usize + 1) * HEADER_BYTES)?;
         let ports = [0, port_bytes].map(|offset| Port { pages: pages.clone(), offset });
@@ -87,7 +94,8 @@ impl Channel {
 
     /// Starts what can be started. Returns whether anything was.
     pub fn advance(&mut self, endpoint: &mut Endpoint) -> io::Result<bool> {
-        Ok(!self.closed && (self.post_receives(endpoint)? | self.send_messages(endpoint)? | self.send_grant(endpoint)?))
+        Ok(!self.closed
+            && (self.post_receives(endpoint)? | self.send_messages(endpoint)? | self.send_grant(endpoint)?))
     }
 
     /// Takes in the end of `task`, which brought so many `bytes` if it was a receive.
@@ -108,7 +116,9 @@ impl Channel {
                     let slot = self.fifo.free_slot(number - self.inbound.delivered).ok_or_else(garbled)?;
                     // SAFETY: these are the last bytes received, in a slot that is ours until it is posted.
                     let header = unsafe { Header::read(slot.add(len)) };
-                    let fits = |message: Message| (header.key, message.number, message.len) == (self.template.key, number, len as u64);
+                    let fits = |message: Message| {
+                        (header.key, message.number, message.len) == (self.template.key, number, len as u64)
+                    };
                     self.hear(header.message.is_some_and(fits).then_some(header).ok_or_else(garbled)?)?;
                 }
                 self.inbound.arrivals[cell(number)].0 = true;
@@ -190,14 +200,23 @@ impl Channel {
             // SAFETY: the slot, and the note of its cell, are ours until the message is released.
             let went = unsafe {
                 if len + (HEADER_BYTES as u64) < slot_bytes as u64 {
-                    self.send_headed(endpoint, self.buffer(slot, len as usize + HEADER_BYTES), message, tag, task)?
+                    self.send_headed(
+                        endpoint,
+                        self.buffer(slot, len as usize + HEADER_BYTES),
+                        message,
+                        tag,
+                        task,
+                    )?
                 } else {
-                    if !self.outbound.announced && self.send_headed(endpoint, self.note(cell(number)), message, NOTE_TAG, task)? {
+                    if !self.outbound.announced
+                        && self.send_headed(endpoint, self.note(cell(number)), message, NOTE_TAG, task)?
+                    {
                         self.outbound.announced = true;
                         self.outbound.pending[cell(number)] += 1;
                     }
                     let errand = Errand::Channel(self.index, task);
-                    self.outbound.announced && endpoint.send(self.buffer(slot, slot_bytes), self.address, tag, errand)?
+                    self.outbound.announced
+                        && endpoint.send(self.buffer(slot, slot_bytes), self.address, tag, errand)?
                 }
             };
             if !went {
@@ -214,7 +233,8 @@ impl Channel {
             return Ok(false);
         }
         // SAFETY: the note is free, as no grant is under way.
-        self.inbound.is_granting = unsafe { self.send_headed(endpoint, self.note(CELLS as usize), None, NOTE_TAG, Task::Grant) }?;
+        self.inbound.is_granting =
+            unsafe { self.send_headed(endpoint, self.note(CELLS as usize), None, NOTE_TAG, Task::Grant) }?;
         Ok(self.inbound.is_granting)
     }
 
@@ -227,10 +247,18 @@ impl Channel {
     ///
     /// # Safety
     /// The buffer is ours until `task` completes.
-    unsafe fn send_headed(&mut self, endpoint: &mut Endpoint, buffer: Buffer, message: Option<Message>, tag: u64, task: Task) -> io::Result<bool> {
+    unsafe fn send_headed(
+        &mut self,
+        endpoint: &mut Endpoint,
+        buffer: Buffer,
+        message: Option<Message>,
+        tag: u64,
+        task: Task,
+    ) -> io::Result<bool> {
         // SAFETY: passed on from the caller.
         let went = unsafe {
-            Header { grant: self.inbound.posted, message, ..self.template }.write(buffer.start.add(buffer.len - HEADER_BYTES));
+            Header { grant: self.inbound.posted, message, ..self.template }
+                .write(buffer.start.add(buffer.len - HEADER_BYTES));
             endpoint.send(buffer, self.address, tag, Errand::Channel(self.index, task))?
         };
         if went {

@@ -94,7 +94,8 @@ impl Endpoint {
     pub(super) fn learn(&mut self, name: &[u8]) -> io::Result<u64> {
         let (table, mut address) = (self.table, FI_ADDR_UNSPEC);
         // SAFETY: the table is open, and reads as many bytes as our own name has.
-        let insert = |_: &_| unsafe { ((*(*table).ops).insert)(table, name.as_ptr(), 1, &mut address, 0, null_mut()) };
+        let insert =
+            |_: &_| unsafe { ((*(*table).ops).insert)(table, name.as_ptr(), 1, &mut address, 0, null_mut()) };
         match name.len() == self.name.len() && self.library.call("fi_av_insert", insert)? == 1 {
             true => Ok(address),
             false => Err(io::Error::new(io::ErrorKind::InvalidData, "the provider refuses a peer's address")),
@@ -112,7 +113,17 @@ impl Endpoint {
             }
             let (domain, key, mut region) = (self.domain, self.regions.len() as u64 + 1, null_mut());
             self.library.call("fi_mr_reg", |_| {
-                ((*(*domain).mr).reg)(domain.cast(), start, len, FI_SEND | FI_RECV, 0, key, 0, &mut region, null_mut())
+                ((*(*domain).mr).reg)(
+                    domain.cast(),
+                    start,
+                    len,
+                    FI_SEND | FI_RECV,
+                    0,
+                    key,
+                    0,
+                    &mut region,
+                    null_mut(),
+                )
             })?;
             self.regions.push((region, pages.clone()));
             if self.memory_mode & FI_MR_ENDPOINT != 0 {
@@ -127,7 +138,13 @@ impl Endpoint {
     ///
     /// # Safety
     /// The buffer lies in its region, and nobody writes it until `errand` completes.
-    pub(super) unsafe fn send(&mut self, buffer: Buffer, to: u64, tag: u64, errand: Errand) -> io::Result<bool> {
+    pub(super) unsafe fn send(
+        &mut self,
+        buffer: Buffer,
+        to: u64,
+        tag: u64,
+        errand: Errand,
+    ) -> io::Result<bool> {
         // SAFETY: passed on from the caller, and `start` gives valid pointers.
         self.start("fi_tsend", buffer.region, errand, |endpoint, descriptor, context| unsafe {
             ((*(*endpoint).tagged).send)(endpoint, buffer.start, buffer.len, descriptor, to, tag, context)
@@ -141,7 +158,16 @@ impl Endpoint {
     pub(super) unsafe fn receive(&mut self, buffer: Buffer, tag: u64, errand: Errand) -> io::Result<bool> {
         // SAFETY: passed on from the caller, and `start` gives valid pointers.
         self.start("fi_trecv", buffer.region, errand, |endpoint, descriptor, context| unsafe {
-            ((*(*endpoint).tagged).recv)(endpoint, buffer.start, buffer.len, descriptor, FI_ADDR_UNSPEC, tag, 0, context)
+            ((*(*endpoint).tagged).recv)(
+                endpoint,
+                buffer.start,
+                buffer.len,
+                descriptor,
+                FI_ADDR_UNSPEC,
+                tag,
+                0,
+                context,
+            )
         })
     }
 
@@ -152,19 +178,29 @@ impl Endpoint {
         // a context that is not null is one that `start` lent.
         unsafe {
             let mut entries: [fi_cq_msg_entry; BATCH] = mem::zeroed();
-            match self.library.enter("fi_cq_read", |_| ((*(*queue).ops).read)(queue, entries.as_mut_ptr(), BATCH))? as c_int {
+            match self
+                .library
+                .enter("fi_cq_read", |_| ((*(*queue).ops).read)(queue, entries.as_mut_ptr(), BATCH))?
+                as c_int
+            {
                 count @ 0.. => {
-                    let done = |entry: &fi_cq_msg_entry| Some((self.contexts.take_back(entry.op_context)?, Ok(entry.len)));
+                    let done = |entry: &fi_cq_msg_entry| {
+                        Some((self.contexts.take_back(entry.op_context)?, Ok(entry.len)))
+                    };
                     completions.extend(entries[..count as usize].iter().filter_map(done));
                 }
                 code if code == -libc::EAGAIN || code == -libc::EINTR => {}
                 code if code == -FI_EAVAIL => {
                     // Later versions have a longer entry, so leave room behind it.
                     let mut room: [fi_cq_err_entry; 2] = mem::zeroed();
-                    self.library.enter("fi_cq_readerr", |_| ((*(*queue).ops).readerr)(queue, room.as_mut_ptr(), 0))?;
+                    self.library
+                        .enter("fi_cq_readerr", |_| ((*(*queue).ops).readerr)(queue, room.as_mut_ptr(), 0))?;
                     // An error without a context, such as a connection's, also fails the operations that it hits.
                     if let Some(errand) = self.contexts.take_back(room[0].op_context) {
-                        completions.push((errand, Err(self.library.error("a transfer", room[0].err.saturating_abs()))));
+                        completions.push((
+                            errand,
+                            Err(self.library.error("a transfer", room[0].err.saturating_abs())),
+                        ));
                     }
                 }
                 code => return Err(self.library.error("fi_cq_read", -code)),
@@ -178,12 +214,15 @@ impl Endpoint {
         // SAFETY: the info is complete, zeros are the attributes' defaults, and each object is used once open.
         unsafe {
             library.call("fi_fabric", |fi| (fi.fabric)((*info).fabric_attr, &mut self.fabric, none))?;
-            library.call("fi_domain", |_| ((*(*self.fabric).ops).domain)(self.fabric, info, &mut self.domain, none))?;
+            library.call("fi_domain", |_| {
+                ((*(*self.fabric).ops).domain)(self.fabric, info, &mut self.domain, none)
+            })?;
             let (domain, open) = (self.domain, &*(*self.domain).ops);
             let size = (*(*info).tx_attr).size + self.receive_room;
             let mut queue = fi_cq_attr { size, format: FI_CQ_FORMAT_MSG, ..mem::zeroed() };
             library.call("fi_cq_open", |_| (open.cq_open)(domain, &mut queue, &mut self.queue, none))?;
-            let mut table = fi_av_attr { r#type: (*(*info).domain_attr).av_type, count: peers, ..mem::zeroed() };
+            let mut table =
+                fi_av_attr { r#type: (*(*info).domain_attr).av_type, count: peers, ..mem::zeroed() };
             library.call("fi_av_open", |_| (open.av_open)(domain, &mut table, &mut self.table, none))?;
             library.call("fi_endpoint", |_| (open.endpoint)(domain, info, &mut self.endpoint, none))?;
 
@@ -191,7 +230,9 @@ impl Endpoint {
             self.bind(endpoint.cast(), self.table.cast(), 0)?;
             self.bind(endpoint.cast(), self.queue.cast(), FI_SEND | FI_RECV)?;
             self.enable(endpoint.cast())?;
-            library.call("fi_getname", |_| ((*(*endpoint).cm).getname)(endpoint.cast(), self.name.as_mut_ptr(), &mut len))?;
+            library.call("fi_getname", |_| {
+                ((*(*endpoint).cm).getname)(endpoint.cast(), self.name.as_mut_ptr(), &mut len)
+            })?;
             self.name.truncate(len);
         }
         Ok(())
@@ -206,7 +247,8 @@ impl Endpoint {
         post: impl FnOnce(*mut fid_ep, *mut c_void, *mut c_void) -> isize,
     ) -> io::Result<bool> {
         // SAFETY: regions stay open as long as the endpoint.
-        let (descriptor, context) = (unsafe { (*self.regions[index].0).mem_desc }, self.contexts.lend(errand));
+        let (descriptor, context) =
+            (unsafe { (*self.regions[index].0).mem_desc }, self.contexts.lend(errand));
         let code = self.library.enter(name, |_| post(self.endpoint, descriptor, context))? as c_int;
         if code == 0 {
             return Ok(true);
@@ -227,7 +269,8 @@ impl Endpoint {
     /// The object is open.
     unsafe fn enable(&self, object: *mut fid) -> io::Result<usize> {
         // SAFETY: passed on from the caller.
-        self.library.call("fi_enable", |_| unsafe { ((*(*object).ops).control)(object, FI_ENABLE, null_mut()) })
+        self.library
+            .call("fi_enable", |_| unsafe { ((*(*object).ops).control)(object, FI_ENABLE, null_mut()) })
     }
 }
 
@@ -235,7 +278,8 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         let close = |object: *mut fid| {
             // SAFETY: each object is null or open, and is not used once this has succeeded.
-            object.is_null() || self.library.call("fi_close", |_| unsafe { ((*(*object).ops).close)(object) }).is_ok()
+            object.is_null()
+                || self.library.call("fi_close", |_| unsafe { ((*(*object).ops).close)(object) }).is_ok()
         };
         // Closing the endpoint discards its operations, and frees the regions to be closed. But some providers
         // hold an endpoint busy while regions are bound to it.
@@ -244,7 +288,9 @@ impl Drop for Endpoint {
         let all_closed = may_go_on
             && self.regions.iter().all(|(region, _)| close(region.cast()))
             && (closed || close(self.endpoint.cast()))
-            && [self.table.cast(), self.queue.cast(), self.domain.cast(), self.fabric.cast()].into_iter().all(close);
+            && [self.table.cast(), self.queue.cast(), self.domain.cast(), self.fabric.cast()]
+                .into_iter()
+                .all(close);
         if !all_closed {
             // As at exit, when the gate is closed. The provider may still write to both.
             mem::forget((mem::take(&mut self.regions), mem::take(&mut self.contexts)));

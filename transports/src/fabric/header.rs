@@ -34,8 +34,10 @@ impl Header {
     /// # Safety
     /// [`HEADER_BYTES`] at `to` are writable.
     pub unsafe fn write(&self, to: *mut u8) {
-        let Message { number, label, len } = self.message.unwrap_or(Message { number: NO_MESSAGE, label: [0; 2], len: 0 });
-        let words = [self.key, self.sender as u64, self.channel as u64, self.grant, number, label[0], label[1], len];
+        let Message { number, label, len } =
+            self.message.unwrap_or(Message { number: NO_MESSAGE, label: [0; 2], len: 0 });
+        let words =
+            [self.key, self.sender as u64, self.channel as u64, self.grant, number, label[0], label[1], len];
         // SAFETY: passed on from the caller.
         unsafe { to.cast::<[u64; HEADER_BYTES / 8]>().write_unaligned(words.map(u64::to_le)) };
     }

@@ -48,13 +48,16 @@ impl Library {
     pub fn error(&self, name: &str, code: c_int) -> io::Error {
         // SAFETY: `fi_strerror` takes any code, and returns a string that is never freed.
         let words = self.enter("fi_strerror", |fi| unsafe { text((fi.strerror)(code)) }).unwrap_or_default();
-        let short_of_memory = code == libc::ENOMEM || name == "fi_mr_reg" && [libc::EPERM, libc::EAGAIN].contains(&code);
+        let short_of_memory =
+            code == libc::ENOMEM || name == "fi_mr_reg" && [libc::EPERM, libc::EAGAIN].contains(&code);
         match getrlimit(Resource::Memlock).current {
             Some(limit) if short_of_memory => io::Error::new(
                 io::ErrorKind::OutOfMemory,
                 format!("{name}: {words}; the limit on locked memory (ulimit -l) is {} KiB", limit >> 10),
             ),
-            _ if code == libc::ENOMEM || code >= FI_ERRNO_OFFSET => io::Error::other(format!("{name}: {words}")),
+            _ if code == libc::ENOMEM || code >= FI_ERRNO_OFFSET => {
+                io::Error::other(format!("{name}: {words}"))
+            }
             _ => io::Error::new(io::Error::from_raw_os_error(code).kind(), format!("{name}: {words}")),
         }
     }
@@ -69,7 +72,11 @@ pub(super) fn is_refusal(error: &io::Error) -> bool {
 /// `string` is null, or a C string.
 pub(super) unsafe fn text(string: *const c_char) -> String {
     // SAFETY: passed on from the caller.
-    if string.is_null() { String::new() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned() }
+    if string.is_null() {
+        String::new()
+    } else {
+        unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+    }
 }
 
 /// Distributions link libfabric to the PSM libraries, whose constructors take these signals over, hardware or
@@ -82,7 +89,9 @@ fn keeping_signal_handlers<R>(load: impl FnOnce() -> R) -> R {
     for (signal, old) in before {
         let handler = action(signal).sa_sigaction;
         // The program may have set a handler of its own meanwhile.
-        if handler != old.sa_sigaction && ["libinfinipath", "libpsm"].iter().any(|name| home(handler).contains(name)) {
+        if handler != old.sa_sigaction
+            && ["libinfinipath", "libpsm"].iter().any(|name| home(handler).contains(name))
+        {
             // SAFETY: this is the action that the program had chosen.
             unsafe { libc::sigaction(signal, &old, ptr::null_mut()) };
         }

@@ -76,7 +76,12 @@ struct Shared {
 
 impl Fabric {
     /// `names` has, by rank, the [`Endpoint::name`] of each peer that may get a channel.
-    pub fn new(endpoint: Endpoint, plan: Plan, names: &[Option<&[u8]>], observer: Arc<dyn Observer>) -> io::Result<Self> {
+    pub fn new(
+        endpoint: Endpoint,
+        plan: Plan,
+        names: &[Option<&[u8]>],
+        observer: Arc<dyn Observer>,
+    ) -> io::Result<Self> {
         let switchboard = Mutex::new(Some(Switchboard::new(endpoint, plan, names, observer.clone())?));
         let shared = Arc::new(Shared { switchboard, observer, is_attended: false.into() });
         convoke_proxy::on_drain(Arc::downgrade(&shared) as Weak<dyn Drain>);
@@ -112,7 +117,11 @@ impl Fabric {
 
     fn with_channel<R>(&self, peer: usize, number: usize, read: impl FnOnce(&Channel) -> R) -> io::Result<R> {
         let mut switchboard = self.shared.switchboard.lock();
-        switchboard.as_mut().ok_or_else(|| io::Error::other("the endpoint is closed"))?.channel(peer, number).map(read)
+        switchboard
+            .as_mut()
+            .ok_or_else(|| io::Error::other("the endpoint is closed"))?
+            .channel(peer, number)
+            .map(read)
     }
 }
 
@@ -145,7 +154,9 @@ impl Progress for Shared {
     }
 
     fn is_flushed(&self) -> bool {
-        self.switchboard.try_lock().is_some_and(|switchboard| switchboard.as_ref().is_none_or(Switchboard::is_flushed))
+        self.switchboard
+            .try_lock()
+            .is_some_and(|switchboard| switchboard.as_ref().is_none_or(Switchboard::is_flushed))
     }
 }
 

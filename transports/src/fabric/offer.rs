@@ -51,7 +51,9 @@ pub fn offers(message_bytes: usize) -> io::Result<Vec<Offer>> {
     let library = Library::load()?;
     let (hints, mut first) = (hints(&library)?, null_mut());
     // SAFETY: the hints came from `fi_dupinfo`, and `first` is a place for the list.
-    let ask = |fi: &Functions| unsafe { (fi.getinfo)(API_VERSION, null_mut(), null_mut(), 0, hints.raw.as_ptr(), &mut first) };
+    let ask = |fi: &Functions| unsafe {
+        (fi.getinfo)(API_VERSION, null_mut(), null_mut(), 0, hints.raw.as_ptr(), &mut first)
+    };
     // The first call loads and starts every provider.
     match warm_up(|| library.enter("fi_getinfo", ask))? {
         0 => {}
@@ -68,7 +70,9 @@ pub fn offers(message_bytes: usize) -> io::Result<Vec<Offer>> {
         if unsafe { suits(info, message_bytes) } {
             // SAFETY: as above.
             let offer = unsafe { Offer::new(&library, info) }?;
-            if !offers.iter().any(|known| (&known.provider, &known.domain, known.ip) == (&offer.provider, &offer.domain, offer.ip)) {
+            if !offers.iter().any(|known| {
+                (&known.provider, &known.domain, known.ip) == (&offer.provider, &offer.domain, offer.ip)
+            }) {
                 offers.push(offer);
             }
         }
@@ -92,15 +96,25 @@ impl Offer {
     unsafe fn new(library: &Library, info: &fi_info) -> io::Result<Self> {
         // SAFETY: such an info has all its attributes, but for those of its card, and an address of that length.
         unsafe {
-            let bus = info.nic.as_ref().and_then(|nic| nic.bus_attr.as_ref()).filter(|bus| bus.bus_type == FI_BUS_PCI);
-            let is_ip = [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6].contains(&info.addr_format) && !info.src_addr.is_null();
+            let bus = info
+                .nic
+                .as_ref()
+                .and_then(|nic| nic.bus_attr.as_ref())
+                .filter(|bus| bus.bus_type == FI_BUS_PCI);
+            let is_ip = [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6].contains(&info.addr_format)
+                && !info.src_addr.is_null();
             Ok(Self {
                 provider: text((*info.fabric_attr).prov_name),
                 domain: text((*info.domain_attr).name),
                 address_format: info.addr_format,
-                ip: is_ip.then(|| ip_of(std::slice::from_raw_parts(info.src_addr, info.src_addrlen))).flatten(),
+                ip: is_ip
+                    .then(|| ip_of(std::slice::from_raw_parts(info.src_addr, info.src_addrlen)))
+                    .flatten(),
                 bus_id: bus.map(|fi_bus_attr { attr: at, .. }| {
-                    format!("{:04x}:{:02x}:{:02x}.{:x}", at.domain_id, at.bus_id, at.device_id, at.function_id)
+                    format!(
+                        "{:04x}:{:02x}:{:02x}.{:x}",
+                        at.domain_id, at.bus_id, at.device_id, at.function_id
+                    )
                 }),
                 info: Info::copy(library, info)?,
             })
@@ -159,7 +173,8 @@ fn hints(library: &Library) -> io::Result<Info> {
 /// `info` came from `fi_getinfo`.
 unsafe fn suits(info: &fi_info, message_bytes: usize) -> bool {
     // SAFETY: such an info has all its attributes, but for those of its card.
-    let (endpoint, link) = unsafe { (&*info.ep_attr, info.nic.as_ref().and_then(|nic| nic.link_attr.as_ref())) };
+    let (endpoint, link) =
+        unsafe { (&*info.ep_attr, info.nic.as_ref().and_then(|nic| nic.link_attr.as_ref())) };
     endpoint.max_msg_size >= message_bytes
         && (endpoint.mem_tag_format == 0 || endpoint.mem_tag_format >> (TAG_BITS - 1) != 0)
         && info.addr_format != FI_ADDR_STR
@@ -177,7 +192,8 @@ fn ip_of(address: &[u8]) -> Option<IpAddr> {
 
 /// Counts the bridges above both of two devices. Among those that share none, a NUMA node decides.
 pub(super) fn nearness(devices: &Path, first: &str, second: &str) -> usize {
-    let [Ok(first), Ok(second)] = [first, second].map(|id| devices.join(id.to_lowercase()).canonicalize()) else {
+    let [Ok(first), Ok(second)] = [first, second].map(|id| devices.join(id.to_lowercase()).canonicalize())
+    else {
         return 0;
     };
     let node = |device: &Path| fs::read(device.join("numa_node")).ok();

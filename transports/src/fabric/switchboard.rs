@@ -31,7 +31,12 @@ pub(super) struct Switchboard {
 }
 
 impl Switchboard {
-    pub fn new(mut endpoint: Endpoint, plan: Plan, names: &[Option<&[u8]>], observer: Arc<dyn Observer>) -> io::Result<Self> {
+    pub fn new(
+        mut endpoint: Endpoint,
+        plan: Plan,
+        names: &[Option<&[u8]>],
+        observer: Arc<dyn Observer>,
+    ) -> io::Result<Self> {
         let addresses = names.iter().map(|name| name.map(|name| endpoint.learn(name)).transpose());
         Ok(Self {
             addresses: addresses.collect::<io::Result<_>>()?,
@@ -56,10 +61,15 @@ impl Switchboard {
             return Ok(index);
         }
         let (index, room) = (self.channels.len(), self.endpoint.receive_room());
-        let address = self.address(peer, number).ok_or_else(|| io::Error::other(format!("rank {peer} has no channel {number}")))?;
+        let address = self
+            .address(peer, number)
+            .ok_or_else(|| io::Error::other(format!("rank {peer} has no channel {number}")))?;
         // A receive that had to wait for room could wait for ever.
         if NOTES + (index + 1) * self.plan.geometry.depth > room {
-            return Err(io::Error::other(format!("the provider takes {room} receives at once, too few for {} channels", index + 1)));
+            return Err(io::Error::other(format!(
+                "the provider takes {room} receives at once, too few for {} channels",
+                index + 1
+            )));
         }
         self.channels.push(Channel::new(&mut self.endpoint, &self.plan, index, peer, address, number)?);
         self.indices.insert((peer, number), index);
@@ -72,12 +82,15 @@ impl Switchboard {
 
     fn complete(&mut self, (errand, outcome): Completion) -> io::Result<()> {
         let (index, outcome) = match errand {
-            Errand::Channel(index, task) => (index, outcome.and_then(|bytes| self.channels[index].complete(task, bytes))),
+            Errand::Channel(index, task) => {
+                (index, outcome.and_then(|bytes| self.channels[index].complete(task, bytes)))
+            }
             Errand::Note(buffer) => {
                 self.spare_notes.push(buffer);
                 // SAFETY: the receive has ended, and the buffer has not been posted again.
                 let header = unsafe { Header::read(self.note(buffer).start) };
-                let is_ours = header.key == self.plan.key && self.address(header.sender, header.channel).is_some();
+                let is_ours =
+                    header.key == self.plan.key && self.address(header.sender, header.channel).is_some();
                 if !is_ours || !matches!(outcome, Ok(HEADER_BYTES)) {
                     return Ok(());
                 }
@@ -103,7 +116,11 @@ impl Switchboard {
 
     fn note(&self, index: usize) -> Buffer {
         let (pages, region) = &self.notes;
-        Buffer { region: *region, start: pages.as_ptr().wrapping_add(index * HEADER_BYTES), len: HEADER_BYTES }
+        Buffer {
+            region: *region,
+            start: pages.as_ptr().wrapping_add(index * HEADER_BYTES),
+            len: HEADER_BYTES,
+        }
     }
 }
 

@@ -61,8 +61,13 @@ fn a_card_behind_the_same_switch_is_nearest_and_one_on_another_socket_farthest()
 
 fn compile(source: &str) -> io::Result<()> {
     let mut compiler = Command::new("cc");
-    let mut child = compiler.args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut child =
+        compiler.args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     child.stdin.take().unwrap().write_all(source.as_bytes())?;
     let output = child.wait_with_output()?;
-    output.status.success().then_some(()).ok_or_else(|| io::Error::other(String::from_utf8_lossy(&output.stderr)))
+    output
+        .status
+        .success()
+        .then_some(())
+        .ok_or_else(|| io::Error::other(String::from_utf8_lossy(&output.stderr)))
 }
