@@ -140,9 +140,9 @@ mod tests {
     fn floats_are_rounded_as_the_half_crate_rounds_them() {
         let encode = |data_type, value: f32| Float::of(data_type).unwrap().encode(value.into());
         for value in (-3000..3000).flat_map(|n| [n as f32, n as f32 / 7.0, n as f32 / 3e7]) {
-            assert_eq!(encode(DataType::F16, value), f16::from_f32(value).to_bits().into(), "{value}");
-            assert_eq!(encode(DataType::Bf16, value), bf16::from_f32(value).to_bits().into(), "{value}");
-            assert_eq!(encode(DataType::F32, value), value.to_bits().into(), "{value}");
+            assert_eq!(encode(DataType::F16, value), u64::from(f16::from_f32(value).to_bits()), "{value}");
+            assert_eq!(encode(DataType::Bf16, value), u64::from(bf16::from_f32(value).to_bits()), "{value}");
+            assert_eq!(encode(DataType::F32, value), u64::from(value.to_bits()), "{value}");
         }
         assert_eq!((encode(DataType::F8E4M3, -448.0), encode(DataType::F8E5M2, 1.5)), (0xfe, 0x3e));
     }
