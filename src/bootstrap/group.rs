@@ -21,8 +21,6 @@ pub(super) struct Card {
     pub hostname: String,
     pub pid: u32,
     pub addresses: Vec<Address>,
-    #[serde(with = "serde_bytes")]
-    pub payload: Vec<u8>,
 }
 
 /// A rank of the communicator, which may be this one.
@@ -34,8 +32,6 @@ pub(crate) struct Peer {
     pub pid: u32,
     /// In this rank's process, and counted to its host.
     pub same_process: bool,
-    /// What it passed to [`Member::join`](super::Member::join).
-    pub card: Vec<u8>,
 }
 
 pub(super) struct Group {
@@ -60,7 +56,6 @@ impl Group {
                 hostname: card.hostname.clone(),
                 pid: card.pid,
                 same_process: (card.host, card.process) == home,
-                card: card.payload.clone(),
             };
             (peer, card.addresses.clone())
         };

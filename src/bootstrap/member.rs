@@ -26,9 +26,6 @@ use super::socket::MAX_MESSAGE;
 use crate::config::Config;
 use crate::error::{Error, Result, error};
 
-/// The most bytes that a rank may put on its card.
-const MAX_CARD: usize = 256;
-
 /// How long a rank that has failed spends on telling the root.
 const WITHDRAWAL: Duration = Duration::from_secs(1);
 
@@ -41,20 +38,19 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    /// Meets the other ranks of `id`, which will find `card` in this rank's [`Peer`].
+    /// Meets the other ranks of `id`.
     pub fn join(
         id: &UniqueId,
         rank: usize,
         ranks: usize,
         config: &Config,
-        card: Vec<u8>,
         health: Arc<Health>,
     ) -> Result<Self> {
         check_rank(rank, ranks)?;
         let prepare = || {
             health.check()?;
             let check_in = CheckIn::new(id, rank, ranks, config)?;
-            Ok((own_card(&check_in, config, card)?, check_in))
+            Ok((own_card(&check_in, config)?, check_in))
         };
         let (card, check_in) = prepare().map_err(|error| {
             Self::withdraw(id, rank, ranks, config, &error);
@@ -252,16 +248,13 @@ impl Drop for Member {
     }
 }
 
-fn own_card(check_in: &CheckIn, config: &Config, payload: Vec<u8>) -> Result<Card> {
-    if payload.len() > MAX_CARD {
-        return Err(error!(Internal, "a card of {} bytes is too long", payload.len()));
-    }
+fn own_card(check_in: &CheckIn, config: &Config) -> Result<Card> {
     let process = check_in.service.process();
     let (host, addresses) = match check_in.ticket.venue {
         Venue::Private => (0, Vec::new()),
         _ => (host_key(config, process)?, check_in.service.addresses(config)?),
     };
-    Ok(Card { host, process, hostname: hostname(), pid: std::process::id(), addresses, payload })
+    Ok(Card { host, process, hostname: hostname(), pid: std::process::id(), addresses })
 }
 
 /// Runs `task`, which keeps the `deadline`, in the service proxy, and waits for it. Its error fails the rank.

@@ -101,8 +101,7 @@ impl Communicator {
                 .flatten()
                 .next()
                 .ok_or_else(|| error!(InvalidArgument, "no rank gave an id to grow with"))?;
-            let member =
-                Member::join(&UniqueId::from_bytes(*id)?, rank, ranks, &config, Vec::new(), health.clone())?;
+            let member = Member::join(&UniqueId::from_bytes(*id)?, rank, ranks, &config, health.clone())?;
             equip(member, device, config, health).map(Some)
         })
     }

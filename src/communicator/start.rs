@@ -44,7 +44,7 @@ impl Starting {
         let start = || {
             let (health, config) = (Health::new(rank, ranks)?, config.clone());
             Self::new(format!("rank {rank}"), Some(health.clone()), config.start_up(), move || {
-                let member = Member::join(&id, rank, ranks, &config, Vec::new(), health.clone())?;
+                let member = Member::join(&id, rank, ranks, &config, health.clone())?;
                 equip(member, device, config, health).map(Some)
             })
         };

@@ -37,7 +37,6 @@ fn groups(hosts: &[u64]) -> Vec<Group> {
         hostname: format!("node{host}"),
         pid: 1000 + rank as u32,
         addresses: Vec::new(),
-        payload: Vec::new(),
     };
     let cards: Vec<_> = hosts.iter().enumerate().map(card).collect();
     (0..hosts.len()).map(|rank| Group::new(rank, Secret::PUBLIC, &cards)).collect()

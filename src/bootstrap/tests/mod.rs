@@ -58,7 +58,7 @@ fn fixed_id() -> UniqueId {
 
 fn join(id: &UniqueId, rank: usize, ranks: usize, config: &Config) -> Result<(Member, Arc<Health>)> {
     let health = Health::new(rank, ranks)?;
-    Ok((Member::join(id, rank, ranks, config, vec![rank as u8], health.clone())?, health))
+    Ok((Member::join(id, rank, ranks, config, health.clone())?, health))
 }
 
 fn in_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
@@ -103,7 +103,7 @@ fn every_rank_gets_the_table_and_all_values_on_any_layout() {
     {
         job(hosts, |member, _| {
             for (rank, peer) in member.peers().iter().enumerate() {
-                assert_eq!((peer.host, &peer.card[..]), (numbered[rank], &[rank as u8][..]));
+                assert_eq!(peer.host, numbered[rank]);
                 assert_eq!(peer.same_process, hosts[rank] == hosts[member.rank()]);
             }
             for len in [0, 3, 50_000] {

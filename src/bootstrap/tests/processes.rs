@@ -140,8 +140,7 @@ fn a_rank_that_dies_at_the_root_is_named() {
             return assert_says(&error, ErrorKind::Remote, &["rank 1 (", "died"]);
         }
         let ticket = id.ticket().unwrap();
-        let card =
-            Card { host: 0, process: 0, hostname: String::new(), pid: 0, addresses: vec![], payload: vec![] };
+        let card = Card { host: 0, process: 0, hostname: String::new(), pid: 0, addresses: vec![] };
         let claim = Claim { rank, ranks: 3, token: 1, patience: Duration::from_secs(30), card: Ok(card) };
         let root = Target {
             addresses: ticket.places(),
