@@ -18,6 +18,8 @@ use crate::perf::{self, Benchmark};
 
 /// The exit status for a command line or a setting that was refused.
 const REFUSED: u8 = 2;
+/// That for any other error.
+const FAILED: u8 = 1;
 
 /// Collective communication across AMD GPUs, NVIDIA GPUs and host memory
 #[derive(Parser)]
@@ -54,37 +56,40 @@ enum Command {
 
 /// The `main` of `convoke`, or of the perf program of a `collective`. No other thread may be running.
 pub fn run_program(collective: Option<&str>) -> ExitCode {
+    run_line(collective, std::env::args_os().collect()).into()
+}
+
+/// As [`run_program`], for a `line` that need not be the process's own. Gives the exit status.
+pub(crate) fn run_line(collective: Option<&str>, line: Vec<OsString>) -> u8 {
     let name = collective.map_or("convoke".into(), |collective| format!("{collective}_perf"));
     crate::logging::install();
-    let outcome = match parse(&name, collective) {
+    let outcome = match parse(&name, collective, line) {
         Ok(command) => command.run(),
-        Err(help) if is_help(&help) => {
-            output::print(help.render().to_string().trim_end()).map(|()| ExitCode::SUCCESS)
-        }
+        Err(help) if is_help(&help) => output::print(help.render().to_string().trim_end()).map(|()| 0),
         Err(mistake) => Err(error!(InvalidArgument, "{} (see --help)", one_line(&mistake))),
     };
     outcome.unwrap_or_else(|error| {
         output::complain(&format!("{name}: {error}"));
-        if error.kind() == ErrorKind::InvalidArgument { REFUSED.into() } else { ExitCode::FAILURE }
+        if error.kind() == ErrorKind::InvalidArgument { REFUSED } else { FAILED }
     })
 }
 
 impl Command {
-    fn run(self) -> Result<ExitCode> {
+    fn run(self) -> Result<u8> {
         match self {
             Self::Perf { collective, options } => perf::main(collective, &options)?,
             Self::Plot { runs, output } => perf::plot(&runs, &output)?,
             Self::Shim { dir } => shim::main(&dir)?,
             Self::Run { command } => run::main(&command)?,
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(0)
     }
 }
 
-fn parse(name: &str, collective: Option<&str>) -> Result<Command, clap::Error> {
-    let Some(collective) = collective else { return Command::try_parse() };
+fn parse(name: &str, collective: Option<&str>, line: Vec<OsString>) -> Result<Command, clap::Error> {
+    let Some(collective) = collective else { return Command::try_parse_from(line) };
     let about = format!("Time {collective} over a range of sizes, and check its results");
-    let matches = perf::Options::command().name(name.to_owned()).about(about).try_get_matches()?;
+    let matches = perf::Options::command().name(name.to_owned()).about(about).try_get_matches_from(line)?;
     let collective =
         collective.parse().map_err(|why| clap::Error::raw(clap::error::ErrorKind::InvalidValue, why))?;
     Ok(Command::Perf { collective, options: FromArgMatches::from_arg_matches(&matches)? })

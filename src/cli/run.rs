@@ -4,6 +4,9 @@
 //! But the loader searches for nothing if a loaded object has the wanted name as its SONAME. So for each name
 //! this preloads a stub with that SONAME. There is one copy of convoke however many names are asked for, and
 //! `dlsym` finds it through any stub.
+//!
+//! PyTorch's wheels also open NCCL by its full path, which they search for along Python's module path. So
+//! there is one more stub, where that search looks first.
 
 use std::ffi::OsString;
 use std::fs::{DirBuilder, File};
@@ -20,32 +23,43 @@ use super::library::{self, ALIASES, Content, SHARED};
 use super::stub::{HEADER, stub};
 use crate::error::{Error, Result, error};
 
+/// The folder that goes on Python's module path, and the stub in it.
+const PYTHON: &str = "python";
+const PYTHON_STUB: &str = "python/nccl/lib/libnccl.so.2";
+
 /// Becomes the command, so that its signals and its exit status are its own. Returns only with an error.
 pub(super) fn main(command: &[OsString]) -> Result<()> {
     let (program, arguments) =
         command.split_first().ok_or_else(|| error!(InvalidArgument, "there is no command to run"))?;
-    let mut preload = provide_stubs(&library::find()?)?;
-    preload.extend(env::var_os("LD_PRELOAD").filter(|list| !list.is_empty()));
-    let cause = Command::new(program).args(arguments).env("LD_PRELOAD", preload.join(":".as_ref())).exec();
+    let folder = provide_stubs(&library::find()?)?;
+    let prepend = |variable, names: &[&str]| {
+        let ours = names.iter().map(|name| folder.join(name).into_os_string());
+        let list: Vec<_> = ours.chain(env::var_os(variable).filter(|list| !list.is_empty())).collect();
+        (variable, list.join(":".as_ref()))
+    };
+    // The library comes first, ahead of any NCCL that is loaded by its full path.
+    let variables =
+        [prepend("LD_PRELOAD", &[&[SHARED], &ALIASES[..]].concat()), prepend("PYTHONPATH", &[PYTHON])];
+    let cause = Command::new(program).args(arguments).envs(variables).exec();
     Err(error!(System, "cannot run {}: {cause}", program.display()))
 }
 
-/// The paths to preload. The library comes first, ahead of any NCCL that is loaded by its full path.
-fn provide_stubs(library: &Path) -> Result<Vec<OsString>> {
+/// Gives a folder with the stubs and a link to the library.
+fn provide_stubs(library: &Path) -> Result<PathBuf> {
     let mut header = [0; HEADER];
     File::open(library)
         .and_then(|mut file| file.read_exact(&mut header))
         .map_err(|cause| Error::system(format_args!("read {}", library.display()), cause))?;
     let stubs = ALIASES.map(|name| (name, Content::Bytes(stub(&header, name))));
-    let files: Vec<_> = [(SHARED, Content::Link(library.into()))].into_iter().chain(stubs).collect();
+    let others =
+        [(SHARED, Content::Link(library.into())), (PYTHON_STUB, Content::Bytes(stub(&header, ALIASES[0])))];
+    let files: Vec<_> = others.into_iter().chain(stubs).collect();
 
     let mut failures = Vec::new();
     for folder in folders(library) {
-        let put = |(name, content): &(&str, Content)| {
-            content.put(&folder.join(name)).map(|()| folder.join(name).into())
-        };
-        match claim(&folder).and_then(|()| files.iter().map(put).collect()) {
-            Ok(paths) => return Ok(paths),
+        let put = |(name, content): &(&str, Content)| content.put(&folder.join(name));
+        match claim(&folder).and_then(|()| files.iter().try_for_each(put)) {
+            Ok(()) => return Ok(folder),
             Err(failure) => failures.push(failure.to_string()),
         }
     }

@@ -21,6 +21,8 @@ mod not_offered;
 mod operator;
 mod options;
 mod pointer;
+#[cfg(feature = "programs")]
+mod program;
 mod queries;
 mod table;
 mod uneven;

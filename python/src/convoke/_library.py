@@ -1,9 +1,9 @@
-"""The C library, with the functions of ``convoke.h`` that this package calls. Each call releases the GIL."""
+"""The C library, with the functions that this package calls. Each call releases the GIL."""
 
 from ctypes import CDLL, POINTER, Structure, c_char_p, c_int, c_size_t, c_uint, c_uint8, c_uint64, c_void_p
 from pathlib import Path
 
-PATH = Path(__file__).parent / "convoke" / "libconvoke.so"
+_PATH = Path(__file__).parent / "convoke" / "libconvoke.so"
 
 # Values of ncclResult_t.
 _INVALID_ARGUMENT = 4
@@ -41,6 +41,7 @@ _PARAMETERS: dict[str, tuple[type, ...]] = {
     "convokeCommInitRank": (POINTER(_HANDLE), c_int, Id, c_int, c_char_p, c_uint64, POINTER(_Config)),
     "convokeGetLaunch": (POINTER(c_int), POINTER(c_int), POINTER(c_int), POINTER(Id)),
     "convokeGroupEndWithin": (POINTER(_HANDLE), c_uint64),
+    "convokeMain": (c_char_p, c_size_t, POINTER(c_int)),
     "convokeReduceScatterv": (_BUFFER, _BUFFER, _SIZES, c_int, c_int, *_ON),
     "convokeRequestTestWithin": (_HANDLE, c_uint64, POINTER(c_int)),
     "convokeRequestWait": (_HANDLE,),
@@ -67,7 +68,7 @@ _PARAMETERS: dict[str, tuple[type, ...]] = {
 
 def _load() -> CDLL:
     try:
-        loaded = CDLL(str(PATH))
+        loaded = CDLL(str(_PATH))
     except OSError as error:
         raise ImportError(f"convoke cannot load its library, which `pip install` builds: {error}") from None
     for name, parameters in _PARAMETERS.items():
