@@ -130,7 +130,7 @@ fn flag(value: &str) -> Option<bool> {
     }
 }
 
-fn seconds(value: &str) -> Option<Duration> {
+pub(crate) fn seconds(value: &str) -> Option<Duration> {
     /// Longer deadlines are cut to this, so that adding one to an instant cannot overflow.
     const CENTURY: f64 = 3.2e9;
     let seconds: f64 = value.strip_suffix('s').unwrap_or(value).trim_end().parse().ok()?;

@@ -42,6 +42,8 @@ mod cli;
 mod communicator;
 mod config;
 mod device;
+#[cfg(feature = "programs")]
+mod doctor;
 mod error;
 mod executor;
 mod ffi;

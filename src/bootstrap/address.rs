@@ -55,7 +55,7 @@ pub(super) fn host_key(config: &Config, process: u64) -> Result<u64> {
     Ok(Secret::PUBLIC.derive("host", &(machine, network, user, &config.host_id, alone)).tag())
 }
 
-pub(super) fn hostname() -> String {
+pub(crate) fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
@@ -109,7 +109,7 @@ fn matches(pattern: &str, name: &str) -> bool {
 }
 
 /// Every address of every interface that is up.
-fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
+pub(crate) fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
     let mut first = ptr::null_mut();
     // SAFETY: `first` is a valid place for the head of the list.
     if unsafe { libc::getifaddrs(&mut first) } != 0 {

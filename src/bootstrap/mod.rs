@@ -33,6 +33,8 @@ mod socket;
 mod tests;
 
 pub(crate) use address::candidates as own_addresses;
+#[cfg(feature = "programs")]
+pub(crate) use address::{hostname, interfaces};
 pub(crate) use group::Peer;
 pub(crate) use health::Health;
 pub use id::UniqueId;

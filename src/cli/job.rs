@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::task::Task;
 use crate::bootstrap::{Launch, Member};
 use crate::call::MAX_RANKS;
 use crate::communicator::{Communicator, Starting, detect_device};
@@ -14,7 +15,7 @@ use crate::error::{Error, Result, error};
 
 /// The processes that were started together. Each has the same number of ranks.
 pub(crate) struct Job {
-    config: Config,
+    pub config: Config,
     /// Its "ranks" are processes. `None` if this one is alone.
     pub launch: Option<Launch>,
 }
@@ -82,21 +83,4 @@ where
     let all = first()?;
     others.into_iter().try_for_each(|task| task.wait().map(drop))?;
     Ok(all)
-}
-
-/// Work on a thread of its own, which must end when its ranks fail.
-pub(crate) struct Task<T>(crossbeam_channel::Receiver<Result<T>>);
-
-impl<T: Send + 'static> Task<T> {
-    pub fn spawn(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
-        let (report, outcome) = crossbeam_channel::bounded(1);
-        // Exit fails every rank, so the thread needs no waking.
-        convoke_proxy::spawn("convoke-rank", || (), move |_| drop(report.send(work())))
-            .map_err(|cause| Error::system("start a thread", cause))?;
-        Ok(Self(outcome))
-    }
-
-    pub fn wait(self) -> Result<T> {
-        self.0.recv().unwrap_or_else(|_| Err(error!(Internal, "a rank's thread panicked")))
-    }
 }

@@ -6,6 +6,7 @@ pub(crate) mod output;
 mod run;
 mod shim;
 mod stub;
+pub(crate) mod task;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+use crate::doctor;
 use crate::error::{ErrorKind, Result, error};
 use crate::perf::{self, Benchmark};
 
@@ -32,6 +34,8 @@ enum Command {
         #[command(flatten)]
         options: Box<perf::Options>,
     },
+    /// Find out why it does not work here: runtimes, GPUs, peer access, network and limits
+    Doctor(doctor::Options),
     /// Draw the JSON files of perf runs in one picture
     Plot {
         /// Files that perf wrote with --json
@@ -78,6 +82,7 @@ impl Command {
     fn run(self) -> Result<u8> {
         match self {
             Self::Perf { collective, options } => perf::main(collective, &options)?,
+            Self::Doctor(options) => return doctor::main(&options),
             Self::Plot { runs, output } => perf::plot(&runs, &output)?,
             Self::Shim { dir } => shim::main(&dir)?,
             Self::Run { command } => run::main(&command)?,

@@ -19,6 +19,8 @@ mod worker;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use clap::Parser;
+
 pub(crate) use self::case::Benchmark;
 use self::census::Census;
 pub(crate) use self::options::Options;
@@ -27,8 +29,9 @@ use self::record::Row;
 pub(crate) use self::record::Run;
 use self::report::Report;
 use self::worker::Worker;
-use crate::cli::job::{Job, Task};
+use crate::cli::job::Job;
 use crate::cli::output::counted;
+use crate::cli::task::Task;
 use crate::communicator::Communicator;
 use crate::device::Device;
 use crate::device::gpu::Vendor;
@@ -49,6 +52,13 @@ pub(crate) fn main(benchmark: Benchmark, options: &Options) -> Result<()> {
             Err(error!(Internal, "{} gave {}", benchmark.name(), counted(wrong as usize, "wrong element")))
         }
     }
+}
+
+/// A short all-reduce on this process's ranks, for its check alone. Its sizes reach every wire.
+pub(crate) fn try_all_reduce(communicators: Vec<Communicator>) -> Result<Run> {
+    let options = Options::try_parse_from("perf -b 4 -e 4M -f 32 -n 1 -w 0".split(' '));
+    let options = options.map_err(|why| error!(Internal, "{why}"))?;
+    Session::new(Benchmark::AllReduce, &options, communicators).run(None, None)
 }
 
 /// `convoke plot`.

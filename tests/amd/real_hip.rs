@@ -10,7 +10,7 @@ use std::{env, fs};
 use convoke::{Communicator, Device, Stream, Transport};
 
 use crate::fake_driver::FakeDriver;
-use crate::support::{in_child, report, skip, tools};
+use crate::support::{Process, in_child, report, skip, tools};
 use crate::warnings;
 
 const CARDS: [Device; 2] = [Device::Hip(0), Device::Hip(1)];
@@ -64,6 +64,20 @@ fn our_own_stream_takes_none_of_the_four_hardware_queues() {
         let (requests, _streams) = requests(|| [(); 6].map(|()| Stream::new(CARDS[0]).unwrap()));
         assert_eq!(requests.iter().filter(|request| *request == "queue").count(), 4);
     });
+}
+
+/// Its all-reduce cannot be right where no kernel runs, and it must notice.
+#[test]
+fn the_doctor_shows_both_cards_and_the_link_that_failed() {
+    let Some(driver) = FakeDriver::new() else { return };
+    let ended = Process::run(driver.prepare(Command::new(env!("CARGO_BIN_EXE_convoke")).arg("doctor")));
+    let cards =
+        ended.output.lines().filter(|line| line.contains("(gfx1030)") && line.ends_with("code loaded"));
+    assert_eq!(cards.count(), CARDS.len(), "{ended}");
+    for fact in ["version 6.", "/FAILED", "iommu=pt"] {
+        assert!(ended.output.contains(fact), "no {fact:?}: {ended}");
+    }
+    assert!(ended.status.code() == Some(1) && !ended.output.contains("All-reduce: correct"), "{ended}");
 }
 
 #[test]

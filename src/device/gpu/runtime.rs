@@ -45,7 +45,7 @@ impl Vendor {
     }
 
     /// The file through which the runtime reaches the kernel's driver.
-    fn node(self) -> &'static Path {
+    pub fn node(self) -> &'static Path {
         Path::new(match self {
             Self::Hip => "/dev/kfd",
             Self::Cuda => "/dev/nvidiactl",

@@ -1,0 +1,177 @@
+//! `convoke doctor`: why does it not work here?
+//!
+//! It examines the `machine`, runs a checked all-reduce, and lists each `problem` with its fix. It never calls
+//! a driver: that is left to a `probe`. Under a launcher the doctors of the job `consult`, and the first reports.
+
+mod consult;
+mod gpus;
+mod machine;
+mod network;
+mod probe;
+mod problem;
+mod question;
+mod text;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use self::consult::Colleagues;
+use self::machine::Machine;
+use self::probe::Prober;
+use self::problem::{Problems, Severity};
+use self::question::{Invitation, Question, Trial};
+use crate::cli::job::Job;
+use crate::cli::output;
+use crate::config::{self, Config};
+use crate::error::{Result, error};
+
+/// Of the JSON. Later releases may add fields without a new one.
+const FORMAT: u32 = 1;
+
+/// The exit status when everything works, but there are warnings.
+const WARNED: u8 = 3;
+
+const REPAIR_MEETING: &str = "give all ranks the same NCCL_COMM_ID=host:port, with rank 0's host; let the hosts reach \
+                              each other over TCP on any port, on the interface in NCCL_SOCKET_IFNAME";
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// How long one probe, or the meeting of a job, may take before it counts as hung
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    timeout: Duration,
+}
+
+#[derive(Serialize)]
+struct Report {
+    format: u32,
+    version: &'static str,
+    launcher: Option<&'static str>,
+    processes: usize,
+    /// One for each host, or more where its processes see different GPUs or have different variables.
+    machines: Vec<Machine>,
+    /// `None` if it did not finish.
+    all_reduce: Option<Trial>,
+    problems: Problems,
+}
+
+struct Doctor {
+    config: Config,
+    patience: Duration,
+    report: Report,
+}
+
+pub(crate) fn main(options: &Options) -> Result<ExitCode> {
+    if probe::is_probe() {
+        return probe::serve(options.timeout).map(|()| ExitCode::SUCCESS);
+    }
+    let mut doctor = Doctor::new(options.timeout)?;
+    let colleagues = doctor.run();
+    let report = doctor.report;
+    // Those who could not consult have only their own voice.
+    if colleagues.as_ref().is_none_or(Colleagues::leads) {
+        let json = || serde_json::to_string_pretty(&report).map_err(|why| error!(Internal, "{why}"));
+        output::print(&if options.json { json()? } else { text::render(&report) })?;
+    }
+    // A launcher may end the whole job at the first status above 0, so all stay until the report is out.
+    let _ = colleagues.map(|colleagues| colleagues.share(()));
+    Ok(match report.problems.worst() {
+        None => ExitCode::SUCCESS,
+        Some(Severity::Warning) => WARNED.into(),
+        Some(Severity::Error) => ExitCode::FAILURE,
+    })
+}
+
+impl Doctor {
+    fn new(patience: Duration) -> Result<Self> {
+        let mut problems = Problems::default();
+        let config = Config::from_env()
+            .inspect_err(|cause| problems.error(cause, "correct the variable, or unset it"));
+        let report = Report {
+            format: FORMAT,
+            version: env!("CARGO_PKG_VERSION"),
+            launcher: None,
+            processes: 1,
+            machines: Vec::new(),
+            all_reduce: None,
+            problems,
+        };
+        Ok(Self { config: config.or_else(|_| Config::parse(|_| None))?, patience, report })
+    }
+
+    /// Fills in the report. In a job that held together, returns the others.
+    fn run(&mut self) -> Option<Colleagues> {
+        // No rank can start with a variable that is refused.
+        let can_start = self.report.problems.worst().is_none();
+        match if can_start { self.consult() } else { Ok(None) } {
+            Ok(Some(colleagues)) => return Some(colleagues),
+            Ok(None) => {}
+            Err(cause) => self
+                .report
+                .problems
+                .error(format_args!("the job does not hold together: {cause}"), REPAIR_MEETING),
+        }
+        let is_alone = self.report.problems.worst().is_none();
+        if self.report.machines.is_empty() {
+            self.examine();
+        }
+        if is_alone {
+            self.all_reduce(None);
+        }
+        None
+    }
+
+    fn consult(&mut self) -> Result<Option<Colleagues>> {
+        let Some(launch) = Job::detect()?.launch.filter(|launch| launch.ranks > 1) else { return Ok(None) };
+        (self.report.launcher, self.report.processes) = (Some(launch.launcher), launch.ranks);
+        let colleagues = Colleagues::meet(launch, &self.config, self.patience)?;
+        let examines = colleagues.is_first_with(format!("{:?}", machine::variables()))?;
+        colleagues.together(|| {
+            if examines {
+                self.examine();
+            }
+        })?;
+        let invitation = colleagues.invitation()?;
+        colleagues.together(|| self.all_reduce(Some(invitation)))?;
+
+        let all = colleagues.share((self.report.machines.clone(), self.report.problems.clone()))?;
+        self.report.machines.clear();
+        for (machines, problems) in all {
+            self.report.machines.extend(machines);
+            self.report.problems.merge(problems);
+        }
+        Ok(Some(colleagues))
+    }
+
+    fn examine(&mut self) {
+        let machine =
+            Machine::examine(&self.config, &mut Prober::new(self.patience), &mut self.report.problems);
+        self.report.machines.push(machine);
+    }
+
+    fn all_reduce(&mut self, invitation: Option<Invitation>) {
+        let problems = &mut self.report.problems;
+        let trial = Prober::new(self.patience).ask::<Trial>(Question::AllReduce(invitation));
+        match &trial {
+            Ok(Trial { wrong: 0, .. }) => {}
+            Ok(_) => problems.error(
+                "the all-reduce gave wrong results",
+                "try NCCL_P2P_DISABLE=1 and CONVOKE_ZERO_COPY=0 to find the path at fault, and report it as a bug",
+            ),
+            Err(cause) => problems.error(
+                cause,
+                "mend what that text names, and any other error here; `NCCL_DEBUG=INFO convoke perf all_reduce` \
+                 shows each step",
+            ),
+        }
+        self.report.all_reduce = trial.ok();
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    config::seconds(text).ok_or("it must be a number of seconds above 0")
+}
