@@ -1,0 +1,98 @@
+//! Calls that succeed: every collective, on layouts and networks of every kind.
+
+use std::time::Instant;
+
+use crate::hosts::{Hosts, Network, on_hosts};
+use crate::job::{self, Job, after};
+use crate::rank::LARGE;
+use crate::support::{self, Process};
+
+on_every_network!(
+    every_call_is_right_with_uneven_hosts_in_any_order,
+    every_call_is_right_with_gpu_and_host_ranks_together,
+    a_split_keeps_the_network_and_outlives_its_parent,
+    hosts_may_have_ipv6_only,
+    a_bridge_with_the_same_address_on_every_host_is_passed_over,
+);
+
+fn every_call_is_right_with_uneven_hosts_in_any_order(network: Network) {
+    on_hosts(3, network, &[], |hosts| run_across(hosts, "1 2 1 3 2 1", "everything"));
+}
+
+fn every_call_is_right_with_gpu_and_host_ranks_together(network: Network) {
+    on_hosts(3, network, &[], |hosts| run_across(hosts, "1g 2 2g 3g", "everything"));
+}
+
+fn a_split_keeps_the_network_and_outlives_its_parent(network: Network) {
+    on_hosts(2, network, &[], |hosts| run_across(hosts, "1 1 2 2", "split"));
+}
+
+fn hosts_may_have_ipv6_only(network: Network) {
+    on_hosts(3, network, &["--ipv6"], |hosts| run_across(hosts, "1 2 3g", &format!("sum {LARGE}")));
+}
+
+fn a_bridge_with_the_same_address_on_every_host_is_passed_over(network: Network) {
+    on_hosts(3, network, &["--bridge", "docker0"], |hosts| {
+        run_across(hosts, "1 2 2 3", &format!("sum {LARGE}"))
+    });
+}
+
+#[test]
+fn such_a_bridge_is_passed_over_whatever_its_name() {
+    on_hosts(3, Network::Tcp, &["--bridge", "lan0"], |hosts| {
+        run_across(hosts, "1 2 2 3", &format!("sum {LARGE}"))
+    });
+}
+
+#[test]
+fn traffic_between_hosts_does_not_grow_with_the_ranks_of_a_host() {
+    on_hosts(2, Network::Tcp, &[], |hosts| {
+        for layout in ["1 2", "1 1 1 1 2 2 2 2"] {
+            let sent = hosts.traffic(|| drop(Job::start(hosts, layout, &format!("sum {LARGE}")).success()));
+            assert!(sent.iter().all(|bytes| (4 * LARGE..5 * LARGE).contains(bytes)), "{layout}: {sent:?}");
+        }
+    });
+}
+
+#[test]
+fn all_ranks_get_the_same_bits_and_on_request_those_of_one_host() {
+    on_hosts(3, Network::Tcp, &[], |hosts| {
+        let digest = |layout, reproducible| {
+            let job = Job::start_with(hosts, layout, "sum-floats", |_, rank| {
+                _ = rank.env("CONVOKE_REPRODUCIBLE", reproducible)
+            });
+            let digests: Vec<_> =
+                job.success().iter().map(|output| after("digest: ", output).to_owned()).collect();
+            assert!(digests.iter().all(|digest| *digest == digests[0]), "{layout}: {digests:?}");
+            digests[0].clone()
+        };
+        let on_one_host = digest("1 1 1 1 1", "0");
+        assert_ne!(digest("1 2 3g 2 1", "0"), on_one_host, "the data should show the order of addition");
+        assert_eq!(digest("1 2 3g 2 1", "1"), on_one_host);
+    });
+}
+
+#[test]
+fn a_job_of_256_processes_on_16_hosts_starts_and_sums() {
+    on_hosts(1, Network::Tcp, &[], |_| {
+        let start = |rank: usize| {
+            let mut command = support::this_test("sum 1024");
+            job::place(&mut command, rank, 256);
+            Process::start(
+                command.env("NCCL_COMM_ID", "localhost:29500").env("NCCL_HOSTID", (rank / 16).to_string()),
+            )
+        };
+        let since = Instant::now();
+        Network::Tcp.assert_used(&Job { ranks: (0..256).map(start).collect() }.success()[0]);
+        support::report(format_args!("took {:.1?}", since.elapsed()));
+    });
+}
+
+/// Runs a job in which every host has to send at least half of `LARGE` elements.
+fn run_across(hosts: &Hosts, layout: &str, part: &str) {
+    let job = || {
+        Job::start(hosts, layout, part).success().iter().for_each(|output| hosts.network.assert_used(output))
+    };
+    let sent = hosts.traffic(job);
+    assert!(sent.iter().all(|&bytes| bytes > 2 * LARGE), "{sent:?}");
+}

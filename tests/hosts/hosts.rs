@@ -1,0 +1,133 @@
+//! The test hosts, as seen from their switch.
+
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
+
+use convoke::Transport;
+
+use crate::rank;
+use crate::support::{self, Process, tools};
+
+/// Where rank 0 listens.
+pub const MEETING_PLACE: &str = "host1:29500";
+
+const SWITCH: &str = "switch";
+
+/// What is to carry the data between hosts.
+#[derive(Clone, Copy)]
+pub enum Network {
+    Tcp,
+    /// With this `FI_PROVIDER`.
+    Fabric(&'static str),
+}
+
+pub struct Hosts {
+    pub count: usize,
+    pub network: Network,
+}
+
+/// Runs `body` on the switch of `count` new hosts. `options` are the script's. A test calls this once, first.
+pub fn on_hosts(count: usize, network: Network, options: &[&str], body: impl FnOnce(&Hosts)) {
+    match support::role().as_deref() {
+        Some(SWITCH) => body(&Hosts { count, network }),
+        Some(part) => {
+            rank::play(part);
+            process::exit(0)
+        }
+        None => drop(run_on_switch(count, network, options)),
+    }
+}
+
+fn run_on_switch(count: usize, network: Network, options: &[&str]) -> Option<()> {
+    tools::program("ip")?;
+    tools::program("mpirun")?;
+    tools::stand_in_env()?;
+    let namespaces = ["--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "true"];
+    if !Process::run(tools::program("unshare")?.args(namespaces)).status.success() {
+        support::skip("this user may not make namespaces");
+        return None;
+    }
+    let mut command = script();
+    command.args(options).args(["--on-switch", &count.to_string()]).env_remove("FI_PROVIDER");
+    if let Network::Fabric(provider) = network {
+        libfabric()?;
+        command.env("FI_PROVIDER", provider);
+    } else {
+        command.env("NCCL_IB_DISABLE", "1");
+    }
+    let output = Process::run(followed_by(&mut command, &support::this_test(SWITCH))).success();
+    let reported = format!("{}: ", std::thread::current().name()?);
+    output.lines().filter_map(|line| line.strip_prefix(&reported)).for_each(support::report);
+    Some(())
+}
+
+/// The installed library.
+pub fn libfabric() -> Option<PathBuf> {
+    let path = Process::run(tools::program("cc")?.arg("-print-file-name=libfabric.so")).success();
+    let path = Path::new(path.trim()).canonicalize().ok();
+    path.or_else(|| {
+        support::skip("libfabric is not installed");
+        None
+    })
+}
+
+impl Hosts {
+    /// `command`, on the host of that number. Hosts count from 1.
+    pub fn on(&self, host: usize, command: &Command) -> Command {
+        let mut script = script();
+        followed_by(script.args(["--on", &host.to_string()]), command);
+        script
+    }
+
+    /// mpirun with so many ranks on each host. The caller adds options and the program.
+    pub fn mpirun(&self, ranks_a_host: usize) -> Command {
+        let mut script = script();
+        script.args(["--mpirun", &ranks_a_host.to_string()]);
+        script
+    }
+
+    pub fn cut(&self, host: usize) {
+        Process::run(script().args(["--cut", &host.to_string()])).success();
+    }
+
+    /// Runs `job`, and returns how many bytes each host sent meanwhile.
+    pub fn traffic(&self, job: impl FnOnce()) -> Vec<usize> {
+        let sent = |host: usize| Process::run(script().args(["--sent", &host.to_string()])).success();
+        let counters =
+            || (1..=self.count).map(|host| sent(host).trim().parse().unwrap()).collect::<Vec<usize>>();
+        let before = counters();
+        job();
+        counters().iter().zip(before).map(|(after, before)| after - before).collect()
+    }
+}
+
+impl Network {
+    pub fn transport(self) -> Transport {
+        match self {
+            Self::Tcp => Transport::Tcp,
+            Self::Fabric(_) => Transport::Fabric,
+        }
+    }
+
+    /// Fails unless `output` has a list of transports, with this network and not the other.
+    #[track_caller]
+    pub fn assert_used(self, output: &str) {
+        let list = output.lines().find(|line| line.contains("Transports:")).unwrap_or_default();
+        let used = [Transport::Tcp, Transport::Fabric]
+            .map(|network| list.contains(&network.to_string()).then_some(network));
+        assert!(
+            used.into_iter().flatten().eq([self.transport()]),
+            "expected {} in:\n{output}",
+            self.transport()
+        );
+    }
+}
+
+fn script() -> Command {
+    Command::new(tools::project_dir().join("scripts/on-test-hosts"))
+}
+
+fn followed_by<'a>(wrapper: &'a mut Command, command: &Command) -> &'a mut Command {
+    let variables = command.get_envs().filter_map(|(name, value)| Some((name, value?)));
+    wrapper.arg(command.get_program()).args(command.get_args()).envs(variables)
+}
