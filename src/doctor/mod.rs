@@ -12,7 +12,6 @@ mod problem;
 mod question;
 mod text;
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -65,9 +64,10 @@ struct Doctor {
     report: Report,
 }
 
-pub(crate) fn main(options: &Options) -> Result<ExitCode> {
+/// Gives the exit status.
+pub(crate) fn main(options: &Options) -> Result<u8> {
     if probe::is_probe() {
-        return probe::serve(options.timeout).map(|()| ExitCode::SUCCESS);
+        return probe::serve(options.timeout).map(|()| 0);
     }
     let mut doctor = Doctor::new(options.timeout)?;
     let colleagues = doctor.run();
@@ -80,9 +80,9 @@ pub(crate) fn main(options: &Options) -> Result<ExitCode> {
     // A launcher may end the whole job at the first status above 0, so all stay until the report is out.
     let _ = colleagues.map(|colleagues| colleagues.share(()));
     Ok(match report.problems.worst() {
-        None => ExitCode::SUCCESS,
-        Some(Severity::Warning) => WARNED.into(),
-        Some(Severity::Error) => ExitCode::FAILURE,
+        None => 0,
+        Some(Severity::Warning) => WARNED,
+        Some(Severity::Error) => 1,
     })
 }
 
