@@ -140,6 +140,7 @@ impl Lane {
                     (run.round, run.laid_out) = (run.round + 1, false);
                 }
                 (run.round, run.done) = (0, run.done + run.plan.cut.slice_bytes);
+                turn.watch.count_slice()?;
             }
             if (self.has_sockets || setting.fabric.is_some()) && !flush(&mut self.links, call, turn) {
                 return Ok(());

@@ -87,6 +87,8 @@ impl Mapping {
                     if let Some(peer) = unsafe { self.work(&slice, round, links, operands) }? {
                         return Ok(turn.watch.needs(peer, call, false));
                     }
+                    // No peer has finished while this rank works, so a failure spares none of the call.
+                    turn.watch.health.check()?;
                     Stage::Work { done: done + slice.plan.cut.slice_bytes }
                 }
                 Stage::Work { .. } => {

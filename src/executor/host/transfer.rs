@@ -97,6 +97,7 @@ impl Queue {
             }
             (part.at, part.left, part.begun) = (part.at.wrapping_add(piece.len), part.left - piece.len, true);
             turn.moved = true;
+            turn.watch.count_slice()?;
         }
         if part.left == 0 && (!sends || link.is_flushed(peer, part.call, turn)) {
             turn.finish_part(part.ticket);

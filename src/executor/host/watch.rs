@@ -11,12 +11,17 @@ use crate::status::Fault;
 /// The time before the first report of a wait, and between reports.
 const BEAT: Duration = Duration::from_millis(1);
 
+/// The slices that a failed rank still moves: enough to empty its FIFOs, so that calls whose peers have done
+/// their part succeed, and few enough that an abort does not sit out a long call that never has to wait.
+const LAST_SLICES: u32 = 64;
+
 pub(super) struct Watch {
     pub health: Arc<Health>,
     /// What the current turn could not get on without.
     blocked: Vec<(usize, Descriptor)>,
     reported: Vec<usize>,
     next_beat: Option<Instant>,
+    slices_since_abort: u32,
 }
 
 impl Watch {
@@ -26,6 +31,7 @@ impl Watch {
             blocked: Vec::with_capacity(2 * ranks),
             reported: Vec::with_capacity(ranks),
             next_beat: None,
+            slices_since_abort: 0,
         }
     }
 
@@ -47,6 +53,13 @@ impl Watch {
     #[inline]
     pub fn agree(&self, peer: usize, mine: Descriptor, theirs: Descriptor) -> Result<()> {
         if mine == theirs { Ok(()) } else { Err(self.health.mismatch(Fault { peer, mine, theirs })) }
+    }
+
+    /// Counts a slice that has moved. Fails if it is time for a failed rank to stop.
+    #[inline]
+    pub fn count_slice(&mut self) -> Result<()> {
+        self.slices_since_abort += u32::from(self.health.status().aborted());
+        if self.slices_since_abort > LAST_SLICES { self.health.check() } else { Ok(()) }
     }
 
     /// Whether to go on waiting. An abort ends only waits that have lasted a beat, so a call whose peers
