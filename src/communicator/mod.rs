@@ -29,7 +29,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::rank::{Executor, HostRank, LONGEST_SLEEP, Rank};
 pub(crate) use self::start::{Starting, detect_device};
-use crate::bootstrap::{Departure, Launch, UniqueId};
+use crate::bootstrap::{Launch, UniqueId};
 use crate::config::Config;
 use crate::device::Device;
 use crate::error::{Result, error};
@@ -125,10 +125,7 @@ impl Communicator {
     ///
     /// To its peers it has left, which is an error for them only in calls that it had not finished.
     pub fn abort(&self) {
-        if !self.rank.epoch.is_inherited() {
-            self.rank.health().abort(error!(Aborted, "rank {} was aborted", self.rank()));
-            self.rank.member.leave(Departure::Aborted);
-        }
+        self.rank.abort();
     }
 
     fn new(rank: Rank) -> Self {

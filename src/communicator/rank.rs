@@ -10,10 +10,10 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::setup::Outfit;
 use super::{Transport, network};
-use crate::bootstrap::{Health, Member};
+use crate::bootstrap::{Departure, Health, Member};
 use crate::config::Config;
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::executor::Setting;
 use crate::executor::gpu::Launcher;
 use crate::executor::host::{Engine, Ticket};
@@ -77,6 +77,14 @@ impl Rank {
     pub fn status(&self) -> Result<()> {
         self.epoch.check()?;
         self.health().check()
+    }
+
+    /// Fails this rank alone, and tells its peers that it has left.
+    pub fn abort(&self) {
+        if !self.epoch.is_inherited() {
+            self.health().abort(error!(Aborted, "rank {} was aborted", self.setting.rank));
+            self.member.leave(Departure::Aborted);
+        }
     }
 
     /// Refuses a request that cannot run.

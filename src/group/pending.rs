@@ -11,7 +11,9 @@ use crate::communicator::{Executor, LONGEST_SLEEP, Rank};
 use crate::error::Result;
 use crate::executor::host::Ticket;
 
-/// Calls of host ranks that run in the background. Dropping it waits for them.
+/// Calls of host ranks that run in the background.
+///
+/// Dropping it waits for them. In a panic it first aborts the ranks whose calls have not ended.
 #[must_use = "dropping it waits, and loses the error"]
 pub struct Pending {
     calls: Vec<(Arc<Rank>, Ticket)>,
@@ -97,6 +99,10 @@ impl Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
+        // The peers may be waiting for a call that the panic has cut off.
+        if std::thread::panicking() && !self.is_done() {
+            self.calls.iter().for_each(|(rank, _)| rank.abort());
+        }
         self.finish();
     }
 }

@@ -49,8 +49,9 @@ use crate::group::{Group, Pending};
 ///
 /// # Errors
 ///
-/// That of `body`, or else the first of any call. If `body` fails or panics, calls that it has
-/// [started](Scope::start) are still waited for, and the others are never made.
+/// That of `body`, or else the first of any call. If `body` fails, calls that it has [started](Scope::start)
+/// are still waited for, and the others are never made. If it panics, the ranks whose started calls have not
+/// ended are aborted, since their peers may be waiting for the others.
 pub fn scope<'b, R>(body: impl FnOnce(&Scope<'b>) -> Result<R>) -> Result<R> {
     let scope = Scope { group: RefCell::default(), started: RefCell::default(), buffers: PhantomData };
     let value = body(&scope)?;

@@ -1,6 +1,5 @@
 //! The typed API: each method reaches its collective, and wrong lengths and devices are refused.
 
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc;
 use std::thread;
 
@@ -192,28 +191,26 @@ fn started_calls_go_on_while_the_thread_does_something_else() {
 }
 
 #[test]
-fn a_scope_that_panics_waits_for_started_calls_and_drops_the_others() {
+fn a_scope_that_fails_waits_for_started_calls_and_drops_the_others() {
     struct TellsOnDrop(mpsc::Sender<()>);
     impl Drop for TellsOnDrop {
         fn drop(&mut self) {
             self.0.send(()).unwrap();
         }
     }
-    let ([rank, peer], (unwinding, news)) = (host_ranks(), mpsc::channel());
+    let ([rank, peer], (failing, news)) = (host_ranks(), mpsc::channel());
     let peer = thread::spawn(move || {
         news.recv().unwrap();
         [[1], [2]].iter().try_for_each(|message| peer.send(message, 0))
     });
     let (mut started, mut dropped) = ([0], [0]);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-        convoke::scope::<()>(|scope| {
-            let _last_words = TellsOnDrop(unwinding);
-            scope.with(&rank).receive(&mut started, 1)?;
-            scope.start()?;
-            scope.with(&rank).receive(&mut dropped, 1)?;
-            panic!("on purpose");
-        })
-    }));
+    let outcome = convoke::scope(|scope| {
+        let _last_words = TellsOnDrop(failing);
+        scope.with(&rank).receive(&mut started, 1)?;
+        scope.start()?;
+        scope.with(&rank).receive(&mut dropped, 1)?;
+        scope.with(&rank).send(&[0], 5)
+    });
     assert!(outcome.is_err());
     assert_eq!((started, dropped), ([1], [0]));
     rank.receive(&mut dropped, 1).unwrap();
