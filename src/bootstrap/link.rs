@@ -160,7 +160,7 @@ where
             Err(Miss::Refused(why)) if refused.get_or_insert_with(Instant::now).elapsed() > REFUSAL => {
                 let or_else =
                     if group.is_near(peer) { "" } else { ", or is out of reach (see NCCL_SOCKET_IFNAME)" };
-                return Err(error!(Remote, "{} has ended{or_else}: {why}", group.name(peer)));
+                return Err(error!(Remote, "{} has ended{or_else}: {why}", group.name(peer)).losing(peer));
             }
             Err(_) => backoff.pause().await,
         }

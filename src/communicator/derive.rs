@@ -13,7 +13,7 @@ use super::rank::Rank;
 use super::start::{Starting, equip};
 use crate::bootstrap::{Health, Member, UniqueId};
 use crate::config::Config;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 
 /// What a rank keeps for the sake of the communicators that are made from it.
 #[derive(Default)]
@@ -41,8 +41,18 @@ impl Communicator {
 
     /// A communicator of all ranks but `excluded`, in their old order. Only those ranks call it. It works
     /// after a failure too, whichever rank was lost.
+    ///
+    /// # Errors
+    ///
+    /// If another rank is lost too, [`Error::lost_rank`] gives its old number: exclude it as well, and try again.
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
-        self.start_shrink(excluded, self.rank.config.clone())?.wait().and_then(super::joined)
+        let outcome = self.start_shrink(excluded, self.rank.config.clone())?.wait();
+        outcome.and_then(super::joined).map_err(|error| {
+            let mut kept = (0..self.ranks()).filter(|rank| !excluded.contains(rank));
+            let Some(old) = error.lost_rank().and_then(|new| kept.nth(new)) else { return error };
+            let text = format!("cannot shrink: rank {old} is lost too; in the new numbering, {error}");
+            Error::new(error.kind(), text).losing(old)
+        })
     }
 
     pub(crate) fn start_split(&self, color: Option<u32>, key: i32, config: Config) -> Result<Starting> {
