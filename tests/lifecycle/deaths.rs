@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use convoke::DataType::F32;
-use convoke::{ErrorKind, Request};
+use convoke::{Collectives, ErrorKind, Request};
 
 use crate::job::{Job, Site};
 use crate::rank::{LARGE, MEDIUM, Rank, TINY, Work, expect_error};
@@ -84,6 +84,22 @@ fn a_rank_that_panics_releases_its_peers() {
     }
 }
 
+#[test]
+fn a_panic_does_not_wait_for_a_background_call_whose_peer_waits_for_the_rest() {
+    Job::new(Site::Host, 2).exiting(1, 101).run(|me| {
+        let (rank, mut answer) = (me.join(), [0]);
+        if me.rank == 0 {
+            expect_error(rank.communicator.receive(&mut answer, 1), &["rank 1", "aborted"]);
+            return;
+        }
+        let _ = convoke::scope::<()>(|scope| {
+            scope.with(&rank.communicator).receive(&mut answer, 0)?;
+            scope.start()?;
+            panic!("on purpose, before the question is sent");
+        });
+    });
+}
+
 /// A way to leave, and what peers that still need the rank are told.
 type Leaving = (fn(Rank), &'static str);
 
@@ -95,21 +111,22 @@ const LEAVINGS: [Leaving; 3] = [
 
 #[test]
 fn a_rank_that_has_left_is_no_error_for_the_calls_that_it_completed() {
-    let broadcast = |input, output| Request::broadcast(input, output, TINY, F32, 0);
     for site in [Site::Host, Site::HostTcp, Site::Gpu, Site::GpuTcp] {
         for (leave, verb) in LEAVINGS {
             Job::new(site, 3).run(|me| {
                 let mut rank = me.join();
                 if me.rank == 0 {
-                    rank.run(broadcast).unwrap();
-                    me.post("root", process::id());
+                    for peer in [1, 2] {
+                        rank.run(|input, _| Request::send(input, TINY, F32, peer)).unwrap();
+                    }
+                    me.post("sender", process::id());
                     return leave(rank);
                 }
-                let root = format!("/proc/{}", me.fetch("root"));
-                wait_until("the root has ended", || !Path::new(&root).exists());
+                let sender = format!("/proc/{}", me.fetch("sender"));
+                wait_until("the sender has ended", || !Path::new(&sender).exists());
                 // Longer than a dead rank is given.
                 thread::sleep(Duration::from_millis(100));
-                rank.run(broadcast).unwrap();
+                rank.run(|_, output| Request::receive(output, TINY, F32, 0)).unwrap();
                 assert!(rank.buffers.output_starts_with(&[1.0; TINY]));
                 me.post(format_args!("received {}", me.rank), "");
                 me.fetch(format_args!("received {}", 3 - me.rank));
@@ -152,6 +169,27 @@ fn survivors_shrink_and_go_on_whichever_rank_died() {
                 rank = Rank::new(rank.communicator.shrink(&[victim]).unwrap());
                 assert_eq!(rank.communicator.rank(), me.rank - usize::from(me.rank > victim));
                 Work::ON_EACH_WIRE.into_iter().for_each(|work| rank.work(work).unwrap());
+            });
+        }
+    }
+}
+
+#[test]
+fn a_shrink_that_keeps_a_dead_rank_names_it_and_can_be_tried_again() {
+    for site in [Site::Host, Site::HostTcp] {
+        for dead in [[0, 1], [1, 3], [2, 3]] {
+            Job::new(site, 4).killing(dead[0]).killing(dead[1]).run(|me| {
+                let mut rank = me.join();
+                if dead.contains(&me.rank) {
+                    me.die();
+                }
+                // The survivors may hear of the deaths in either order.
+                let first = rank.sum(TINY).unwrap_err().lost_rank().unwrap();
+                let second = dead[usize::from(first == dead[0])];
+                let error =
+                    expect_error(rank.communicator.shrink(&[first]), &[&format!("rank {second} is lost")]);
+                assert_eq!(error.lost_rank(), Some(second));
+                Rank::new(rank.communicator.shrink(&dead).unwrap()).sum(MEDIUM).unwrap();
             });
         }
     }

@@ -124,25 +124,29 @@ fn the_stress_fails_without_the_barrier() {
 }
 
 #[test]
-fn valgrind_finds_no_fault_at_exit() {
-    let on_gpu = ["older_handler", "shut_down"].map(|scenario| (Site::Gpu, scenario));
-    let on_host =
-        ["from_thread", "in_init", "closed", "older_handler"].map(|scenario| (Site::Host, scenario));
-    let all = Site::BOTH.into_iter().flat_map(|site| SCENARIOS.map(|scenario| (site, scenario)));
-    let is_long_run = env::var_os("CONVOKE_TEST_STRESS").is_some();
-    for (site, scenario) in all.filter(|case| is_long_run || on_gpu.contains(case) || on_host.contains(case))
-    {
-        let (Some(mut valgrind), Some(program)) = (tools::program("valgrind"), program()) else { return };
-        // The stand-in switches between stacks that lie close together.
-        valgrind.args(["--quiet", "--error-exitcode=99", "--fair-sched=yes", "--max-stackframe=32768"]);
-        valgrind.arg(program).arg(tools::library()).arg(scenario);
-        let Some(()) = site.prepare(&mut valgrind) else { return };
-        let ended = Process::run(valgrind.env("NCCL_MAX_CTAS", "1"));
-        assert!(
-            ended.status.code() == Some(OWN_STATUS) && !ended.output.contains("=="),
-            "{site:?}, {scenario}: {ended}"
-        );
+fn valgrind_finds_no_fault_when_a_handler_destroys_waiting_ranks() {
+    Site::BOTH.into_iter().for_each(|site| expect_valgrind_to_pass(site, "older_handler"));
+}
+
+#[test]
+#[ignore = "slow: scripts/sanitize runs it"]
+fn valgrind_finds_no_fault_in_any_exit() {
+    for site in Site::BOTH {
+        SCENARIOS.into_iter().for_each(|scenario| expect_valgrind_to_pass(site, scenario));
     }
+    for scenario in ["live_graph", "stale_graph"] {
+        expect_valgrind_to_pass(Site::Gpu, scenario);
+    }
+}
+
+fn expect_valgrind_to_pass(site: Site, scenario: &str) {
+    let (Some(mut valgrind), Some(program)) = (tools::program("valgrind"), program()) else { return };
+    // The stand-in switches between stacks that lie close together.
+    valgrind.args(["--quiet", "--error-exitcode=99", "--fair-sched=yes", "--max-stackframe=32768"]);
+    valgrind.arg(program).arg(tools::library()).arg(scenario);
+    let Some(()) = site.prepare(&mut valgrind) else { return };
+    let output = expect_own_status(Process::run(valgrind.env("NCCL_MAX_CTAS", "1")), (site, scenario));
+    assert!(!output.contains("=="), "{site:?}, {scenario}: {output}");
 }
 
 /// `None` if the test was skipped.

@@ -49,9 +49,12 @@ impl Site {
     }
 
     /// Gives `command` this site's variables. `None` if the test was skipped.
+    ///
+    /// `CONVOKE_TEST_HOST_ONLY` leaves out the stand-in, whose fibers ThreadSanitizer cannot follow.
     pub fn prepare(self, command: &mut Command) -> Option<()> {
         command.env("CONVOKE_DEVICE", "host").env("NCCL_SOCKET_IFNAME", "lo").env_remove("CONVOKE_TIMEOUT");
         if self.device(1) != Device::Host {
+            env::var_os("CONVOKE_TEST_HOST_ONLY").is_none().then_some(())?;
             command.envs(tools::stand_in_env()?).env("STAND_IN_DEVICES", "4").env("NCCL_MAX_CTAS", "4");
         }
         if matches!(self, Self::GpuPinned | Self::GpuTcp) {
