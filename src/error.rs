@@ -103,3 +103,9 @@ impl From<convoke_proxy::Refused> for Error {
         error!(Aborted, "{refused}")
     }
 }
+
+/// A count with its noun, as in "1 rank" and "2 ranks".
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    let ending = if noun.ends_with('s') { "es" } else { "s" };
+    format!("{count} {noun}{}", if count == 1 { "" } else { ending })
+}

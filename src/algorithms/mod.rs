@@ -17,6 +17,7 @@ mod doubling;
 mod hierarchy;
 mod mapped;
 mod one_shot;
+mod reason;
 #[cfg(test)]
 mod tests;
 mod topology;

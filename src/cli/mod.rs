@@ -41,6 +41,9 @@ enum Command {
         /// Files that perf wrote with --json
         #[arg(required = true, value_name = "RUN")]
         runs: Vec<PathBuf>,
+        /// The heading, in place of the collective's name
+        #[arg(long, value_name = "TEXT")]
+        title: Option<String>,
         /// The SVG file to write
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
@@ -83,7 +86,7 @@ impl Command {
         match self {
             Self::Perf { collective, options } => perf::main(collective, &options)?,
             Self::Doctor(options) => return doctor::main(&options),
-            Self::Plot { runs, output } => perf::plot(&runs, &output)?,
+            Self::Plot { runs, title, output } => perf::plot(&runs, title.as_deref(), &output)?,
             Self::Shim { dir } => shim::main(&dir)?,
             Self::Run { command } => run::main(&command)?,
         }
@@ -106,7 +109,13 @@ fn is_help(error: &clap::Error) -> bool {
 
 /// The cause and any suggestion, without the usage that clap puts after them.
 fn one_line(mistake: &clap::Error) -> String {
-    let text = mistake.render().to_string();
+    let mut text = mistake.render().to_string();
+    // clap gives only the long name of a flag, and most people have typed the short one.
+    for flag in perf::Options::command().get_arguments() {
+        if let Some((short, long)) = flag.get_short().zip(flag.get_long()) {
+            text = text.replace(&format!("'--{long} <"), &format!("'-{short}, --{long} <"));
+        }
+    }
     let is_wanted = |part: &&str| part.starts_with("error: ") || part.contains("similar");
     let parts = text.split("\n\n").filter(is_wanted).map(|part| {
         let words = part.split_whitespace().skip_while(|word| matches!(*word, "error:" | "tip:"));

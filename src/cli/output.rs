@@ -14,12 +14,6 @@ pub(crate) fn complain(text: &str) {
     let _ = write(io::stderr().lock(), text);
 }
 
-/// A count with its noun, as in "1 rank" and "2 ranks".
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    let ending = if noun.ends_with('s') { "es" } else { "s" };
-    format!("{count} {noun}{}", if count == 1 { "" } else { ending })
-}
-
 /// One write, so that the lines of a job's processes do not mix.
 fn write(mut stream: impl Write, text: &str) -> io::Result<()> {
     stream.write_all(format!("{text}\n").as_bytes())?;

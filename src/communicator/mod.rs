@@ -8,6 +8,7 @@
 //!
 //! `Starting` is a type of its own, `Ready` and `Failed` are a [`Communicator`] as its `Health` sees it.
 
+mod announce;
 mod card;
 mod derive;
 mod fabric;

@@ -134,14 +134,14 @@ fn map_inboxes(
 /// Gives up the links over which test data does not arrive, in either direction.
 fn prove(test: &LinkTest<'_>, neighbours: &Neighbours<'_>, links: &mut Attempts<Link>) -> Result<()> {
     let me = neighbours.member.rank();
+    if links.values().flatten().any(|link| link.claim.reach != Reach::Same) {
+        // A false claim can fault the process, and this line is then its last.
+        tracing::info!(
+            "rank {me} tests its links to other GPUs; if that ends the process, set NCCL_P2P_DISABLE=1"
+        );
+    }
     for (&peer, link) in links.iter().filter(|(peer, _)| **peer != me) {
         let Ok(Link { claim, theirs, .. }) = link else { continue };
-        if claim.reach != Reach::Same {
-            // A false claim can fault the process, and this line is then its last.
-            tracing::info!(
-                "rank {me} tests its link to rank {peer}; if that ends the process, set NCCL_P2P_DISABLE=1"
-            );
-        }
         test.write(peer, theirs, claim.flush)?;
     }
     agree(neighbours, links)?;

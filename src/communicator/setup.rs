@@ -6,6 +6,7 @@ use std::sync::Arc;
 use convoke_transports::read_process;
 use serde::{Deserialize, Serialize};
 
+use super::announce::announce;
 use super::card::{self, Card};
 use super::fabric::Trial;
 use super::neighbours::Neighbours;
@@ -14,7 +15,7 @@ use super::rank::{Executor, HostRank};
 use super::{Transport, network};
 use crate::algorithms::{self, Engine, Mapping, Topology};
 use crate::bootstrap::{Health, Member};
-use crate::config::{Config, ignored_variables};
+use crate::config::Config;
 use crate::device::Device;
 use crate::device::gpu::{Gpu, Reach, Vendor};
 use crate::error::{Result, error};
@@ -114,9 +115,18 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     // No rank starts a kernel that spins while another of its GPU still allocates, and all fail or none.
     member.all_gather(&())?;
 
-    tracing::info!("rank {rank} of {} is on {device} of {}", cards.len(), member.peers()[rank].hostname);
+    tracing::info!(
+        "rank {rank} of {} runs on {}, with device {device}",
+        cards.len(),
+        member.peers()[rank].hostname
+    );
     if rank == 0 {
-        announce(&setting, mapping, &transports, &findings);
+        if let Some(detour) = findings.iter().find_map(|found| found.detour.as_ref()) {
+            tracing::warn!(
+                "some GPUs talk through host memory, which is slower. The first such pair is {detour}"
+            );
+        }
+        announce(&setting, mapping, &transports, &cards, member.peers());
     }
     Ok(Outfit { setting, executor, transports, identity })
 }
@@ -155,35 +165,4 @@ fn can_read(pid: u32, (address, value): (usize, u64)) -> bool {
     // SAFETY: `found` has that many bytes.
     unsafe { read_process(pid, address, found.as_mut_ptr(), found.len()) }.is_ok()
         && u64::from_ne_bytes(found) == value
-}
-
-fn announce(
-    Setting { topology, sizing, .. }: &Setting,
-    mapping: Mapping,
-    transports: &[Transport],
-    findings: &[Findings],
-) {
-    if let Some(detour) = findings.iter().find_map(|found| found.detour.as_ref()) {
-        tracing::warn!(
-            "some GPUs talk through host memory, which is slower. The first such pair is {detour}"
-        );
-    }
-    let transports: Vec<_> = transports.iter().map(Transport::to_string).collect();
-    let buffers = match mapping {
-        Mapping::None => "all data goes through slots",
-        Mapping::Copy => "large copies read the peers' buffers",
-        Mapping::Write => "large copies write the peers' buffers",
-        Mapping::Full => "large calls work on the peers' buffers",
-    };
-    tracing::info!(
-        "{} ranks on {} hosts, over [{}], with up to {} lanes; {buffers}",
-        topology.ranks(),
-        topology.hosts(),
-        transports.join(", "),
-        sizing.lanes
-    );
-    let ignored = ignored_variables();
-    if !ignored.is_empty() {
-        tracing::info!("ignoring {}", ignored.join(", "));
-    }
 }

@@ -164,8 +164,7 @@ impl Doctor {
             ),
             Err(cause) => problems.error(
                 cause,
-                "mend what that text names, and any other error here; `NCCL_DEBUG=INFO convoke perf all_reduce` \
-                 shows each step",
+                "mend any other error first; `NCCL_DEBUG=INFO convoke perf all_reduce -g 2` shows how far it gets",
             ),
         }
         self.report.all_reduce = trial.ok();

@@ -8,7 +8,7 @@ use super::machine::{Limits, Machine};
 use super::network::{Network, Provider};
 use super::problem::{Problem, Severity};
 use super::question::Trial;
-use crate::cli::output::counted;
+use crate::error::counted;
 use crate::perf::size;
 
 pub(super) fn render(report: &Report) -> String {

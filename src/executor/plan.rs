@@ -46,7 +46,10 @@ impl<P> Plans<P> {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => {
                 if setting.rank == 0 {
-                    tracing::info!("{choice} is the choice for {call}");
+                    tracing::info!(
+                        "{choice} is the choice for {call}: {}",
+                        choice.reason(&setting.topology, call)
+                    );
                 }
                 let schedule = algorithms::schedule(&setting.topology, choice, call, setting.rank);
                 let layout = schedule.layout;

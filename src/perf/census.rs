@@ -7,11 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::record::Placement;
 use super::size;
 use crate::cli::job;
-use crate::cli::output::counted;
 use crate::communicator::Communicator;
 use crate::device::Device;
 use crate::device::gpu::{Gpu, Identity};
-use crate::error::{Result, error};
+use crate::error::{Result, counted, error};
 
 /// The same on every rank.
 pub(super) struct Census(Vec<Entry>);

@@ -6,6 +6,7 @@
 mod buffer;
 mod case;
 mod census;
+mod curve;
 mod data;
 mod options;
 mod plot;
@@ -30,12 +31,11 @@ pub(crate) use self::record::Run;
 use self::report::Report;
 use self::worker::Worker;
 use crate::cli::job::Job;
-use crate::cli::output::counted;
 use crate::cli::task::Task;
 use crate::communicator::Communicator;
 use crate::device::Device;
 use crate::device::gpu::Vendor;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, counted, error};
 
 /// `convoke perf`. No other thread may be running.
 pub(crate) fn main(benchmark: Benchmark, options: &Options) -> Result<()> {
@@ -62,10 +62,10 @@ pub(crate) fn try_all_reduce(communicators: Vec<Communicator>) -> Result<Run> {
 }
 
 /// `convoke plot`.
-pub(crate) fn plot(runs: &[PathBuf], output: &Path) -> Result<()> {
+pub(crate) fn plot(runs: &[PathBuf], title: Option<&str>, output: &Path) -> Result<()> {
     plot::check_name(output)?;
-    let runs = runs.iter().map(|path| Run::open(path)).collect::<Result<Vec<_>>>()?;
-    report::save(output, &plot::draw(&runs)?)
+
+    report::save(output, &plot::draw(title, &curve::open_all(runs)?)?)
 }
 
 /// Ranks that share a GPU wait for each other in kernels, so each needs a hardware queue. A runtime reads
@@ -133,10 +133,18 @@ impl Session {
         if census.has_host_ranks() && std::mem::take(&mut self.options.graph_launches) > 0 {
             notes.push("-G is ignored: host ranks have no graphs".into());
         }
+        if first.ranks() == 1 {
+            notes.push(
+                "One rank has nobody to talk to: ask for more with -g, or start several with mpirun".into(),
+            );
+        }
+        if cfg!(debug_assertions) {
+            notes.push("This is a debug build, and many times slower than one made with --release".into());
+        }
         let transports = first.transports().iter().map(ToString::to_string).collect();
         let run = Run::new(self.benchmark.name(), &self.options, census.into_placements(), transports);
         if let Some(report) = report {
-            let cases = self.options.cases(self.benchmark, first.ranks()).count();
+            let cases = self.options.count_cases(self.benchmark, first.ranks());
             report.begin(&table::header(&run, &self.options, launcher, &notes), cases)?;
         }
         Ok(run)

@@ -132,30 +132,55 @@ impl Options {
 
     /// The bytes of each of a rank's two buffers.
     pub fn buffer_bytes(&self) -> usize {
-        self.sizes().last().unwrap_or(0) + self.unalign * size_of::<u64>()
+        self.size(self.count_sizes() - 1) + self.unalign * size_of::<u64>()
     }
 
     /// The rows of the table, in order.
     pub(super) fn cases(&self, benchmark: Benchmark, ranks: usize) -> impl Iterator<Item = Case> {
+        self.series(benchmark, ranks).into_iter().flat_map(move |case| {
+            let count = move |step| benchmark.count(self.size(step), case.data_type, ranks);
+            (0..self.count_sizes()).map(move |step| Case { count: count(step), ..case })
+        })
+    }
+
+    pub(super) fn count_cases(&self, benchmark: Benchmark, ranks: usize) -> usize {
+        self.series(benchmark, ranks).len().saturating_mul(self.count_sizes())
+    }
+
+    /// An empty case for each type, operator and root.
+    fn series(&self, benchmark: Benchmark, ranks: usize) -> Vec<Case> {
         let ops = if benchmark.reduces() { self.op.among(OPS).map(Some).collect() } else { vec![None] };
         let roots =
             if benchmark.has_root() { self.root.among(0..ranks).map(Some).collect() } else { vec![None] };
         let mut series = Vec::new();
         for data_type in self.data_type.among(DataType::ALL.iter().copied()) {
-            series.extend(ops.iter().flat_map(|&op| roots.iter().map(move |&root| (data_type, op, root))));
+            for &op in &ops {
+                series.extend(roots.iter().map(|&root| Case {
+                    benchmark,
+                    ranks,
+                    count: 0,
+                    data_type,
+                    op,
+                    root,
+                }));
+            }
         }
-        series.into_iter().flat_map(move |(data_type, op, root)| {
-            let count = move |bytes| benchmark.count(bytes, data_type, ranks);
-            self.sizes().map(move |bytes| Case { benchmark, ranks, count: count(bytes), data_type, op, root })
-        })
+        series
     }
 
-    fn sizes(&self) -> impl Iterator<Item = usize> {
-        let next = |&size: &usize| match self.step_factor {
-            0 | 1 => size.checked_add(self.step_bytes.max(1)),
-            factor => size.checked_mul(factor).map(|next| next.max(1)),
-        };
-        std::iter::successors(Some(self.min_bytes), next).take_while(|&size| size <= self.max_bytes)
+    /// Does not walk them: `-e 1T` alone asks for a million, and is to be refused at once.
+    fn count_sizes(&self) -> usize {
+        match self.step_factor {
+            0 | 1 => (self.max_bytes - self.min_bytes) / self.step_bytes.max(1) + 1,
+            _ => (0..).take_while(|&step| self.size(step) <= self.max_bytes).count(),
+        }
+    }
+
+    fn size(&self, step: usize) -> usize {
+        match self.step_factor {
+            0 | 1 => self.min_bytes + step * self.step_bytes,
+            factor => (0..step).fold(self.min_bytes, |size, _| size.saturating_mul(factor).max(1)),
+        }
     }
 }
 

@@ -1,18 +1,15 @@
 //! The results of a run, and their form as JSON. Later releases may add fields without a new `format`.
 
-use std::path::Path;
-
 use serde::{Deserialize, Serialize};
 
 use super::case::Case;
 use super::options::{Options, names};
-use crate::error::{Result, error};
 
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u64 = 1;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Run {
-    format: u32,
+    format: u64,
     /// Of convoke.
     pub version: String,
     pub label: Option<String>,
@@ -24,7 +21,7 @@ pub(crate) struct Run {
 }
 
 /// The flags that bear on the figures and that no row shows.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Settings {
     pub ranks_per_thread: usize,
     pub iters: usize,
@@ -50,7 +47,7 @@ pub(crate) struct Placement {
     pub bus_id: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Row {
     pub bytes: u64,
     pub count: u64,
@@ -62,7 +59,7 @@ pub(crate) struct Row {
     pub in_place: Option<Timing>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub(crate) struct Timing {
     pub time_us: f64,
     pub algbw_gb_s: f64,
@@ -103,38 +100,12 @@ impl Run {
         }
     }
 
-    /// Reads what `--json` wrote. A run without a label gets the name of its file.
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).map_err(|cause| cause.to_string());
-        let mut run = bytes
-            .and_then(|bytes| Self::parse(&decode(&bytes)))
-            .map_err(|why| error!(InvalidArgument, "cannot read {}: {why}", path.display()))?;
-        run.label.get_or_insert_with(|| path.file_stem().unwrap_or_default().to_string_lossy().into());
-        Ok(run)
-    }
-
     pub fn timings(&self) -> impl Iterator<Item = Timing> {
         self.results.iter().flat_map(|row| [Some(row.out_of_place), row.in_place]).flatten()
     }
 
     pub fn wrong(&self) -> u64 {
         self.timings().filter_map(|timing| timing.wrong).fold(0, u64::saturating_add)
-    }
-
-    fn parse(text: &str) -> Result<Self, String> {
-        let foreign = |why| format!("it is not what convoke perf --json writes: {why}");
-        let value: serde_json::Value = serde_json::from_str(text).map_err(|why| match why {
-            _ if text.trim().is_empty() => "it is empty".into(),
-            why if why.is_eof() => format!("it is cut short, at line {}", why.line()),
-            why => foreign(why.to_string()),
-        })?;
-        match value["format"].as_u64() {
-            Some(format) if format == u64::from(FORMAT) => {
-                serde_json::from_str(text).map_err(|why| foreign(why.to_string()))
-            }
-            Some(format) => Err(format!("it is in format {format}, and this release reads format {FORMAT}")),
-            None => Err(foreign("it has no number for \"format\"".into())),
-        }
     }
 }
 
@@ -156,17 +127,5 @@ impl Timing {
     pub(super) fn new(case: &Case, seconds: f64, wrong: Option<u64>) -> Self {
         let algbw_gb_s = if seconds > 0.0 { case.bytes() as f64 / seconds / 1e9 } else { 0.0 };
         Self { time_us: seconds * 1e6, algbw_gb_s, busbw_gb_s: algbw_gb_s * case.bus_factor(), wrong }
-    }
-}
-
-/// Editors and shells on Windows add a byte-order mark, or save as UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
     }
 }

@@ -6,15 +6,16 @@ use std::path::Path;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::case::Case;
+use super::curve::{self, Curve};
 use super::options::Options;
-use super::record::Run;
+use super::record::{Row, Run};
 use super::{plot, size, table};
 use crate::cli::output;
 use crate::error::{Error, Result, error};
 
 pub(super) struct Report<'a> {
     options: &'a Options,
-    earlier: Vec<Run>,
+    earlier: Vec<Curve>,
     /// On standard error, if that is a terminal. It is drawn between measurements, never during one.
     progress: ProgressBar,
 }
@@ -22,7 +23,7 @@ pub(super) struct Report<'a> {
 impl<'a> Report<'a> {
     /// Tries every file now, so that a mistake in a name does not cost a whole run.
     pub fn new(options: &'a Options) -> Result<Self> {
-        let earlier = options.compare.iter().map(|path| Run::open(path)).collect::<Result<_>>()?;
+        let earlier = curve::open_all(&options.compare)?;
         options
             .json
             .iter()
@@ -50,7 +51,7 @@ impl<'a> Report<'a> {
         self.progress.force_draw();
     }
 
-    pub fn row(&self, row: &super::record::Row) -> Result<()> {
+    pub fn row(&self, row: &Row) -> Result<()> {
         self.progress.inc(1);
         self.print(&table::row(row))
     }
@@ -58,13 +59,15 @@ impl<'a> Report<'a> {
     pub fn end(&mut self, run: &Run) -> Result<()> {
         self.progress.finish_and_clear();
         self.print(&table::footer(run))?;
+        let json = serde_json::to_string_pretty(run).map_err(|why| error!(Internal, "{why}"))?;
         if let Some(path) = &self.options.json {
-            let text = serde_json::to_string_pretty(run).map_err(|why| error!(Internal, "{why}"))?;
-            if is_standard_output(path) { output::print(&text) } else { save(path, &(text + "\n")) }?;
+            if is_standard_output(path) { output::print(&json) } else { save(path, &format!("{json}\n")) }?;
         }
         if let Some(path) = &self.options.plot {
-            self.earlier.insert(0, run.clone());
-            save(path, &plot::draw(&self.earlier)?)?;
+            let mut curves = curve::parse(&json, "this run")
+                .map_err(|why| error!(InvalidArgument, "cannot plot this run: {why}"))?;
+            curves.append(&mut self.earlier);
+            save(path, &plot::draw(None, &curves)?)?;
         }
         Ok(())
     }

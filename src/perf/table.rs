@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::options::Options;
 use super::record::{Placement, Row, Run, Timing};
 use super::size;
-use crate::cli::output::counted;
+use crate::error::counted;
 
 /// What is about to run and where, down to the heads of the columns.
 pub(super) fn header(run: &Run, options: &Options, launcher: Option<&str>, notes: &[String]) -> String {

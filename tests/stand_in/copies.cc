@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "memory.h"
+#include "settings.h"
 #include "streams.h"
 
 namespace stand_in {
@@ -21,7 +22,10 @@ void copy(void* target, const void* source, size_t len, const void* host, void* 
   const Region* pinned = region_at(host);
   require(!pinned || pinned->type == Region::Pinned, hipErrorInvalidMemcpyDirection);
   require(!pinned || pinned->holds(host, len));
-  stream->enqueue([=] { memcpy(target, source, len); });
+  stream->enqueue([=] {
+    memcpy(target, source, len);
+    if (host == target && len == settings().damaged_size) static_cast<char*>(target)[len - 1] ^= 1;
+  });
   if (!pinned && !stream->capture) Point(stream->last).await();
 }
 

@@ -117,6 +117,7 @@ Settings read_settings() {
   read.slow = read_calls("STAND_IN_SLOW");
   read.fail = read_calls("STAND_IN_FAIL");
   read.slow_ms = number("STAND_IN_SLOW_MS", "200", 0, INT_MAX);
+  read.damaged_size = number("STAND_IN_DAMAGE", "0", 0, LONG_MAX);
   read.report = number("STAND_IN_REPORT", "0", 0, 1);
   return read;
 }

@@ -33,6 +33,7 @@
 // first strikes, stderr gets "stand-in: hanging in hipFree", "slow in" or "failing in"; a sweep over
 // N is done when that line no longer comes.
 //
+//   STAND_IN_DAMAGE=BYTES        A copy of exactly this size to the host arrives with one bit flipped.
 //   STAND_IN_REPORT=1            At teardown, print "stand-in: live allocations=0 pinned=0 imports=0
 //                                streams=0 events=0 graphs=0 modules=0" to stderr.
 //
@@ -73,6 +74,7 @@ struct Settings {
   size_t hardware_queues;
   Calls hang, slow, fail;
   long slow_ms;
+  size_t damaged_size;
   bool report;
 };
 
