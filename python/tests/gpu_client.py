@@ -8,12 +8,14 @@ process. The second kills one of several training processes, and times the other
 itself, because torchrun would stop the survivors first.
 """
 
+import faulthandler
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -29,13 +31,19 @@ DEADLINE = 120
 
 
 def check_clients():
-    rank, ranks = join()
+    """Goes on after a check that fails, so that one run shows all that is wrong."""
+    faulthandler.dump_traceback_later(DEADLINE, exit=True)
+    (rank, ranks), failed = join(), False
     for check in (replay_a_graph, use_cupy, find_no_real_nccl):
-        check(rank, ranks)
-        dist.barrier()
-        if rank == 0:
-            print(f"{check.__name__}: ok", flush=True)
+        try:
+            check(rank, ranks)
+            print(f"rank {rank}: {check.__name__}: ok", flush=True)
+        except Exception:
+            failed = True
+            print(f"rank {rank}: {check.__name__}: FAILED\n{traceback.format_exc()}", flush=True)
+    dist.barrier()
     dist.destroy_process_group()
+    sys.exit(failed)
 
 
 def replay_a_graph(rank, ranks):
@@ -67,9 +75,10 @@ def use_cupy(rank, ranks):
     assert (communicator.rank_id(), communicator.size()) == (rank, ranks)
 
     length, kind, stream = 10_007, nccl.NCCL_FLOAT32, cupy.cuda.get_current_stream().ptr
-    everyone = cupy.arange(ranks * length, dtype=cupy.float32).reshape(ranks, length)
-    mine, gathered = everyone[rank], cupy.zeros_like(everyone)
-    total, told, passed = cupy.zeros((3, length), cupy.float32)
+    # Only copies and fills, so that CuPy needs no compiler.
+    everyone = numpy.arange(ranks * length, dtype=numpy.float32).reshape(ranks, length)
+    mine, gathered = cupy.asarray(everyone[rank]), cupy.zeros(everyone.shape, cupy.float32)
+    total, told, passed = (cupy.zeros(length, cupy.float32) for _ in range(3))
     communicator.allReduce(mine.data.ptr, total.data.ptr, length, kind, nccl.NCCL_SUM, stream)
     communicator.allGather(mine.data.ptr, gathered.data.ptr, length, kind, stream)
     communicator.broadcast(mine.data.ptr, told.data.ptr, length, kind, ranks - 1, stream)
@@ -84,7 +93,7 @@ def use_cupy(rank, ranks):
         (told, everyone[-1]),
         (passed, everyone[rank - 1]),
     ]:
-        numpy.testing.assert_array_equal(actual.get(), expected.get())
+        numpy.testing.assert_array_equal(actual.get(), expected)
     communicator.check_async_error()
     communicator.destroy()
 
@@ -103,6 +112,8 @@ def kill_a_trainer(ranks):
         for rank in range(ranks):
             command = [sys.executable, __file__, "train", f"file://{folder}/store"]
             variables = os.environ | {"RANK": str(rank), "WORLD_SIZE": str(ranks), "LOCAL_RANK": str(rank)}
+            # After an error PyTorch's watchdog sleeps four times this, by default for a minute.
+            variables.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "500")
             pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             trainers.append(subprocess.Popen(command, env=variables, **pipe))
             stack.callback(trainers[-1].kill)
@@ -130,12 +141,14 @@ def read_until(process, pattern):
     output = ""
     for line in process.stdout:
         output += line
+        print(f"  process {process.pid}: {line.rstrip()[:400]}", flush=True)
         if re.search(pattern, output, re.MULTILINE):
             return time.monotonic(), line
-    raise AssertionError(f"a trainer ended without printing {pattern!r}:\n{output}")
+    raise AssertionError(f"a trainer ended without printing {pattern!r}")
 
 
 def train(store):
+    faulthandler.dump_traceback_later(DEADLINE - NOTICE)
     join(init_method=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512).cuda())
     optimizer, end, step = torch.optim.SGD(model.parameters(), lr=0.01), time.monotonic() + DEADLINE, 0

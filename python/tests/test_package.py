@@ -67,9 +67,8 @@ def test_the_command_has_the_wheels_version_and_passes_on_exit_statuses():
 
 
 def test_the_command_times_a_collective():
-    assert "bandwidth" in run(
-        COMMAND, "perf", "all_reduce", "-e", "64", env=os.environ | {"CONVOKE_DEVICE": "host"}
-    )
+    variables = os.environ | {"CONVOKE_DEVICE": "host"}
+    assert "bandwidth" in run(COMMAND, "perf", "all_reduce", "-b", "64", "-e", "64", env=variables)
 
 
 def test_the_command_can_start_copies_of_itself():

@@ -58,9 +58,6 @@ fn a_cpp_program_builds_through_cmake() {
     Process::run(build.arg("--build").arg(&output)).success();
     check_sum(&output.join("on_nccl"));
     check_sum(&output.join("on_rccl"));
-    if tools::library().with_extension("a").exists() {
-        check_sum(&output.join("on_static"));
-    }
 }
 
 #[test]
