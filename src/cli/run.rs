@@ -6,7 +6,7 @@
 //! `dlsym` finds it through any stub.
 //!
 //! PyTorch's wheels also open NCCL by its full path, which they search for along Python's module path. So
-//! there is one more stub, where that search looks first.
+//! the stubs lie where that search looks first.
 
 use std::ffi::OsString;
 use std::fs::{DirBuilder, File};
@@ -23,41 +23,39 @@ use super::library::{self, ALIASES, Content, SHARED};
 use super::stub::{HEADER, stub};
 use crate::error::{Error, Result, error};
 
-/// The folder that goes on Python's module path, and the stub in it.
-const PYTHON: &str = "python";
-const PYTHON_STUB: &str = "python/nccl/lib/libnccl.so.2";
+/// Where the stubs are, within the folder that goes on Python's module path.
+const STUBS: &str = "nccl/lib";
 
 /// Becomes the command, so that its signals and its exit status are its own. Returns only with an error.
 pub(super) fn main(command: &[OsString]) -> Result<()> {
     let (program, arguments) =
         command.split_first().ok_or_else(|| error!(InvalidArgument, "there is no command to run"))?;
     let folder = provide_stubs(&library::find()?)?;
-    let prepend = |variable, names: &[&str]| {
-        let ours = names.iter().map(|name| folder.join(name).into_os_string());
-        let list: Vec<_> = ours.chain(env::var_os(variable).filter(|list| !list.is_empty())).collect();
-        (variable, list.join(":".as_ref()))
-    };
     // The library comes first, ahead of any NCCL that is loaded by its full path.
-    let variables =
-        [prepend("LD_PRELOAD", &[&[SHARED], &ALIASES[..]].concat()), prepend("PYTHONPATH", &[PYTHON])];
+    let preload = [SHARED].iter().chain(&ALIASES).map(|name| folder.join(STUBS).join(name).into()).collect();
+    let variables = [prepend("LD_PRELOAD", preload), prepend("PYTHONPATH", vec![folder.into()])];
     let cause = Command::new(program).args(arguments).envs(variables).exec();
     Err(error!(System, "cannot run {}: {cause}", program.display()))
 }
 
-/// Gives a folder with the stubs and a link to the library.
+/// A variable that is a list of paths, with `paths` ahead of those that it has.
+fn prepend(variable: &str, mut paths: Vec<OsString>) -> (&str, OsString) {
+    paths.extend(env::var_os(variable).filter(|list| !list.is_empty()));
+    (variable, paths.join(":".as_ref()))
+}
+
+/// Gives a folder whose [`STUBS`] has the stubs and a link to the library.
 fn provide_stubs(library: &Path) -> Result<PathBuf> {
     let mut header = [0; HEADER];
     File::open(library)
         .and_then(|mut file| file.read_exact(&mut header))
         .map_err(|cause| Error::system(format_args!("read {}", library.display()), cause))?;
     let stubs = ALIASES.map(|name| (name, Content::Bytes(stub(&header, name))));
-    let others =
-        [(SHARED, Content::Link(library.into())), (PYTHON_STUB, Content::Bytes(stub(&header, ALIASES[0])))];
-    let files: Vec<_> = others.into_iter().chain(stubs).collect();
+    let files: Vec<_> = [(SHARED, Content::Link(library.into()))].into_iter().chain(stubs).collect();
 
     let mut failures = Vec::new();
     for folder in folders(library) {
-        let put = |(name, content): &(&str, Content)| content.put(&folder.join(name));
+        let put = |(name, content): &(&str, Content)| content.put(&folder.join(STUBS).join(name));
         match claim(&folder).and_then(|()| files.iter().try_for_each(put)) {
             Ok(()) => return Ok(folder),
             Err(failure) => failures.push(failure.to_string()),

@@ -109,7 +109,7 @@ fn run_avoids_folders_that_cannot_be_preloaded_or_that_others_can_write() {
         let mut command = run(CONVOKE, cache);
         let list =
             Process::run(command.env("HOME", folder.path()).args(["printenv", "LD_PRELOAD"])).success();
-        Path::new(list.split(':').next().unwrap()).parent().unwrap().to_owned()
+        Path::new(list.split(':').next().unwrap()).ancestors().nth(3).unwrap().to_owned()
     };
     let (cache, fallback) = (folder.path().join("cache"), folder.path().join(".cache"));
     assert!(stubs_with(&folder.path().join("a space")).starts_with(&fallback));
