@@ -14,7 +14,7 @@ from torch.distributed.constants import default_pg_timeout
 from .._library import Error
 from .._rank import Rank, unique_id
 from ._tensors import TensorBatch
-from ._work import Completer, Work
+from ._work import ENDED, Completer, Work
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store, _DistributedBackendOptions
@@ -81,12 +81,12 @@ class Group(dist.ProcessGroup):
         """Starts the calls. If the caller will only wait for them, they run here, on its thread."""
         # A call's own time-out is negative when unset.
         timed = options is not None and options.timeout.days >= 0
+        flights = ENDED
         try:
             if options is None or options.asyncOp or timed or self._coalesced is not None:
                 flights = [self._rank.start(batch)]
             else:
                 self._rank.run(batch)
-                flights = []
         except Error as error:
             raise self._explain(error) from None
         work = Work(flights, results, self._completer, self._explain)

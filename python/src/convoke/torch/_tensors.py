@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,10 +33,13 @@ class Reduction(NamedTuple):
     @staticmethod
     def of(op: ReduceOp) -> "Reduction":
         # Older versions of PyTorch show the factor in no other way.
-        kind, factor = cast("tuple[ReduceOp.RedOpType, float | Tensor | None]", op.__getstate__())
-        return Reduction("sum", factor) if factor is not None else Reduction(_OPS[kind])
+        state: Any = op.__getstate__()
+        kind, factor = state
+        return _PLAIN[kind.value] if factor is None else Reduction("sum", factor)
 
 
+# By number, since PyTorch's enumerations are slow as keys.
+_PLAIN = {kind.value: Reduction(op) for kind, op in _OPS.items()}
 _MOVE = Reduction(None)
 
 

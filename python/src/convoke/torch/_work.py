@@ -26,6 +26,9 @@ _TURN = 0.005
 # PyTorch's way to say that there is no time-out.
 _NEVER = timedelta(0)
 
+ENDED: Sequence[Flight] = ()
+"""The flights of calls that have already succeeded."""
+
 
 class Work(dist.Work):
     """Calls that have started, and the tensors that they give."""
@@ -47,6 +50,8 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Waits for the result. If ``timeout`` passes first, raises, and the call goes on."""
+        if self.flights is ENDED:
+            return True
         seconds = (timeout or self.timeout).total_seconds()
         if not self.ends_within(seconds if seconds > 0 else None):
             raise self._explain(
