@@ -25,7 +25,8 @@ AUTOMATIC = re.compile(r"!?(Send|Sync) for")
 def plain(markup: str) -> str:
     """The text, on one line."""
     markup = re.sub(r"<summary.*?</summary>", "", markup).replace("<div", " <div")
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", markup)).split())
+    text = " ".join(html.unescape(re.sub(r"<[^>]*>", "", markup)).split())
+    return text.replace("( ", "(").replace(", )", ")")
 
 
 def signatures(page: str) -> Iterator[str]:
@@ -35,10 +36,13 @@ def signatures(page: str) -> Iterator[str]:
     for tag, markup in SIGNATURE.findall(own):
         line = plain(markup)
         if tag == "pre":
-            yield from line.replace("; ", ";\n    ").splitlines()
+            # A trait's members follow one by one.
+            are_own_methods = line.startswith("pub trait")
+            yield line.partition(" {")[0] if are_own_methods else line
         elif tag == "h3":
             are_own_methods = " for " not in line
-            yield f"  {line}"
+            if line.startswith("impl") and "StructuralPartialEq" not in line:
+                yield f"  {line}"
         elif are_own_methods:
             yield f"    {line}"
     lines = (plain(markup) for _, markup in SIGNATURE.findall(automatic))
@@ -46,7 +50,7 @@ def signatures(page: str) -> Iterator[str]:
 
 
 def listing() -> list[str]:
-    command = ["cargo", "doc", "--locked", "--no-deps", "--lib", "--package", "convoke", "--features", "mpi"]
+    command = ["cargo", "doc", "--locked", "--no-deps", "--lib", "--workspace", "--features", "mpi"]
     subprocess.run(command, cwd=ROOT, check=True)
     lines = [plain(line) for line in re.findall(r"<code>(pub use .*?)</code>", read("index.html"))]
     for name in re.findall(r'<li><a href="([\w/]+\.\w+\.html)">', read("all.html")):

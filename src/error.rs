@@ -98,6 +98,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+#[doc(hidden)]
 impl From<convoke_proxy::Refused> for Error {
     fn from(refused: convoke_proxy::Refused) -> Self {
         error!(Aborted, "{refused}")

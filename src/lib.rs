@@ -68,6 +68,7 @@ pub use device::gpu::{DeviceBuffer, Graph, Stream};
 pub use device::{Device, MemoryInfo};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Pending};
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use number::{DataType, Op};
 pub use request::{Request, Scalar};
