@@ -32,7 +32,10 @@ impl Pending {
             Executor::Host(host) => Some((rank.clone(), unsafe { host.engine.lock().submit(request) })),
             Executor::Gpu(_) => None,
         };
-        Self { calls: entries.iter().filter_map(submit).collect(), outcome: Ok(()) }
+        // Each call has an owner as soon as it is queued, so a panic leaves none behind with its buffers.
+        let mut pending = Self { calls: Vec::new(), outcome: Ok(()) };
+        entries.iter().filter_map(submit).for_each(|call| pending.calls.push(call));
+        pending
     }
 
     /// Whether all calls have ended, so that [`wait`](Self::wait) would return at once. Never blocks.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use convoke::DataType::F32;
-use convoke::{Collectives, ErrorKind, Request};
+use convoke::{ErrorKind, Request};
 
 use crate::job::{Job, Site};
 use crate::rank::{LARGE, MEDIUM, Rank, TINY, Work, expect_error};
@@ -64,40 +64,6 @@ fn a_rank_killed_in_the_middle_of_a_call_is_named_and_spoils_no_result() {
             });
         }
     }
-}
-
-#[test]
-fn a_rank_that_panics_releases_its_peers() {
-    for site in Site::BOTH {
-        Job::new(site, 2).exiting(1, 101).run(|me| {
-            let mut rank = me.join();
-            if me.rank == 0 {
-                expect_error(rank.sum(TINY), &["rank 1", "aborted"]);
-                return;
-            }
-            if site == Site::Gpu {
-                // Nobody will ever send this, so an ordinary drop would wait for good.
-                rank.submit(|_, output| vec![Request::receive(output, TINY, F32, 0)]).unwrap();
-            }
-            panic!("on purpose");
-        });
-    }
-}
-
-#[test]
-fn a_panic_does_not_wait_for_a_background_call_whose_peer_waits_for_the_rest() {
-    Job::new(Site::Host, 2).exiting(1, 101).run(|me| {
-        let (rank, mut answer) = (me.join(), [0]);
-        if me.rank == 0 {
-            expect_error(rank.communicator.receive(&mut answer, 1), &["rank 1", "aborted"]);
-            return;
-        }
-        let _ = convoke::scope::<()>(|scope| {
-            scope.with(&rank.communicator).receive(&mut answer, 0)?;
-            scope.start()?;
-            panic!("on purpose, before the question is sent");
-        });
-    });
 }
 
 /// A way to leave, and what peers that still need the rank are told.

@@ -13,6 +13,7 @@ mod holdings;
 mod job;
 mod long_calls;
 mod mismatches;
+mod panics;
 mod races;
 mod rank;
 mod resources;

@@ -11,6 +11,7 @@ mod transfer;
 mod watch;
 
 use std::collections::VecDeque;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use convoke_transports::fabric::Fabric;
@@ -22,7 +23,7 @@ use self::transfer::Transfers;
 use self::watch::Watch;
 use super::plan::Plans;
 use super::{Paths, Setting};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::request::{Request, Route};
 use crate::schedule::Schedule;
 
@@ -133,12 +134,9 @@ impl Engine {
         }
         self.turn.moved = false;
         self.turn.watch.start_turn();
-        let lanes = self
-            .lanes
-            .iter_mut()
-            .try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn));
-        let outcome = lanes.and_then(|()| self.transfers.advance(&mut self.turn));
-        self.turn.moved |= self.setting.fabric.as_ref().is_some_and(Fabric::carry);
+        // The log's subscriber is anyone's code. Its panic must not carry the caller off while calls are open.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.take_turn()))
+            .unwrap_or_else(|_| Err(error!(Internal, "a call panicked; the message is on standard error")));
         if let Err(error) = outcome {
             self.setting.health.fail(error);
             self.give_up();
@@ -147,6 +145,16 @@ impl Engine {
         }
         self.turn.watch.end_waits();
         Pace::Moved
+    }
+
+    #[inline]
+    fn take_turn(&mut self) -> Result<()> {
+        self.lanes
+            .iter_mut()
+            .try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn))?;
+        self.transfers.advance(&mut self.turn)?;
+        self.turn.moved |= self.setting.fabric.as_ref().is_some_and(Fabric::carry);
+        Ok(())
     }
 
     /// For a driver whose last [`advance`](Self::advance) found nothing and who has stopped spinning:
