@@ -1,5 +1,6 @@
 //! Whether a rank has failed, and why: shared by its callers, its executor and its node.
 
+use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
@@ -107,8 +108,9 @@ impl Health {
     }
 
     /// Reports that a data connection to `peer` has ended, and that all its data was consumed.
-    pub fn severed(&self, peer: usize) {
-        self.tell(Event::Severed(peer));
+    pub fn severed(&self, peer: usize, cause: &io::Error) {
+        tracing::debug!("the connection with rank {peer} failed: {cause}");
+        self.tell(Event::Severed(peer, cause.to_string()));
     }
 
     /// Whether `peer` has said goodbye.

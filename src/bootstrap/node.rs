@@ -32,8 +32,8 @@ pub(super) enum Event {
     Post(usize, Envelope),
     /// Tell everyone of this failure.
     Failed(Error),
-    /// A data connection to this peer has ended.
-    Severed(usize),
+    /// A data connection to this peer has ended, for this reason.
+    Severed(usize, String),
     /// A start-up wait has reached its deadline.
     Overdue,
     /// Tell everyone that this rank has left.
@@ -142,7 +142,7 @@ impl Node {
         match event {
             Event::Post(peer, envelope) => self.send(peer, envelope),
             Event::Failed(error) => self.judge.fail(error),
-            Event::Severed(peer) => self.judge.severed(now(), peer),
+            Event::Severed(peer, cause) => self.judge.severed(now(), peer, cause),
             Event::Overdue => self.judge.overdue(),
             Event::Goodbye(how) => self.judge.leave(how),
             Event::Close => {}

@@ -4,6 +4,7 @@
 //! its peers. A setback of any rank's, at any step, sends all of them to TCP.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -132,6 +133,8 @@ impl Trial<'_> {
         // A software provider gets the address that TCP would try first.
         let addresses = own_addresses(self.config).map_err(io::Error::other)?;
         let mut offers = fabric::offers(self.sizing.geometry.slot_bytes)?;
+        // A link-local address means nothing on another host.
+        offers.retain(|offer| !matches!(offer.ip, Some(IpAddr::V6(ip)) if ip.is_unicast_link_local()));
         offers.retain(|offer| {
             offer.is_hardware() || is_selected && offer.ip.is_none_or(|ip| addresses.first() == Some(&ip))
         });
@@ -209,7 +212,7 @@ impl Observer for Witness {
 
     fn lost(&self, peer: usize, cause: io::Error) {
         self.hear(io::Error::other(format!("its channel with rank {peer} failed: {cause}")), |_| {
-            self.health.severed(peer)
+            self.health.severed(peer, &cause)
         });
     }
 

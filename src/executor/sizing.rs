@@ -19,6 +19,8 @@ const TRANSFER_LANE_BYTES: usize = 32 * KIB;
 /// The bytes of a call's largest buffer for which one more GPU lane pays.
 const FLAGGED_LANE_BYTES: usize = 2 * KIB;
 const PLAIN_LANE_BYTES: usize = 16 * KIB;
+/// Between hosts each lane costs the progress proxy a send and a receive.
+const NETWORK_LANE_BYTES: usize = 128 * KIB;
 
 /// The sizes that the ranks of a communicator share.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +31,7 @@ pub(crate) struct Sizing {
     pub scratch_bytes: usize,
     pub transfer_lanes: usize,
     pub transfer_geometry: Geometry,
+    lane_bytes: usize,
     engine: Engine,
 }
 
@@ -77,7 +80,8 @@ impl Sizing {
             Engine::Gpu if topology.hosts() == 1 => ring(2, (256 * KIB / peers).clamp(16 * KIB, 128 * KIB)),
             _ => geometry,
         };
-        Self { lanes, geometry, scratch_bytes, transfer_lanes, transfer_geometry, engine }
+        let lane_bytes = if topology.hosts() > 1 { NETWORK_LANE_BYTES } else { PLAIN_LANE_BYTES };
+        Self { lanes, geometry, scratch_bytes, transfer_lanes, transfer_geometry, lane_bytes, engine }
     }
 
     pub(super) fn cut(&self, call: &Call, layout: Layout, wire: Wire) -> Cut {
@@ -86,7 +90,7 @@ impl Sizing {
             true => (call.bytes() * layout.chunks, call.bytes()),
             false => (call.bytes(), call.bytes().div_ceil(layout.chunks).next_multiple_of(grain)),
         };
-        let lane_bytes = if wire == Wire::Flagged { FLAGGED_LANE_BYTES } else { PLAIN_LANE_BYTES };
+        let lane_bytes = if wire == Wire::Flagged { FLAGGED_LANE_BYTES } else { self.lane_bytes };
         let lanes = total_bytes.div_ceil(lane_bytes).clamp(1, self.lanes);
         let share_bytes = chunk_bytes.div_ceil(lanes).next_multiple_of(grain);
         let message_bytes = match (wire, self.engine) {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::hosts::{Hosts, Network, on_hosts};
+use crate::hosts::{Hosts, Network, alone, on_hosts};
 use crate::job::{self, Job, after};
 use crate::rank::LARGE;
 use crate::support::{self, Process};
@@ -74,7 +74,7 @@ fn all_ranks_get_the_same_bits_and_on_request_those_of_one_host() {
 
 #[test]
 fn a_job_of_256_processes_on_16_hosts_starts_and_sums() {
-    on_hosts(1, Network::Tcp, &[], |_| {
+    alone(|| {
         let start = |rank: usize| {
             let mut command = support::this_test("sum 1024");
             job::place(&mut command, rank, 256);

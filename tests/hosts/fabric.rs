@@ -41,6 +41,31 @@ fn a_low_limit_on_locked_memory_is_named_on_every_rank() {
 }
 
 #[test]
+fn an_error_completion_fails_every_rank() {
+    on_hosts(3, RXM, &[], |hosts| {
+        let strict = Strict::build();
+        let job = Job::start_with(hosts, "1 2g 3", "sum-for-ever 40000", |rank, command| {
+            strict.apply(command.envs((rank == 1).then_some(("STRICT_FABRIC_FAILS", "1"))));
+        });
+        for rank in job.wait() {
+            RXM.assert_used(&rank.output);
+            assert!(after("error: ", &rank.output).contains("Input/output error"), "{rank}");
+        }
+    });
+}
+
+#[test]
+fn a_provider_whose_messages_are_shorter_than_a_slot_is_passed_over() {
+    on_hosts(2, RXM, &[], |hosts| {
+        let strict = Strict::build();
+        let job = Job::start_with(hosts, "1 2", &format!("sum {LARGE}"), |_, command| {
+            strict.apply(command.env("STRICT_FABRIC_SHORT", "1"));
+        });
+        job.success().iter().for_each(|output| Network::Tcp.assert_used(output));
+    });
+}
+
+#[test]
 fn loading_libfabric_leaves_the_signals_as_they_were() {
     use std::os::unix::process::ExitStatusExt;
 

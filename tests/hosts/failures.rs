@@ -1,7 +1,7 @@
 //! Ranks that die, leave, disagree or drop off the network.
 
 use std::env;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
@@ -26,8 +26,7 @@ fn a_killed_rank_is_named_on_every_survivor(network: Network) {
             let mut job = start_running(hosts, layout, None);
             let (mut victim_process, since) = (job.ranks.remove(victim), Instant::now());
             victim_process.signal(Signal::KILL);
-            job.wait_for_output("error: ");
-            support::report(format_args!("all knew of rank {victim}'s death after {:.0?}", since.elapsed()));
+            assert_all_fail_within(Duration::from_secs(1), since, &mut job);
             job.wait()
                 .iter()
                 .for_each(|survivor| assert_error(survivor, &[&format!("rank {victim} ("), "died"]));
@@ -37,13 +36,13 @@ fn a_killed_rank_is_named_on_every_survivor(network: Network) {
 
 fn a_cut_link_is_an_error_on_both_sides(network: Network) {
     // Over TCP without a deadline, which takes longest; the wait is the same on every network.
-    let timeout = matches!(network, Network::Fabric(_)).then_some("12");
+    let timeout = matches!(network, Network::Fabric(_)).then_some(8);
     on_hosts(3, network, &[], |hosts| {
         let mut job = start_running(hosts, "1 2g 3", timeout);
         hosts.cut(3);
-        let since = Instant::now();
-        job.wait_for_output("error: ");
-        support::report(format_args!("all knew after {:.1?}", since.elapsed()));
+        // The ranks take a moment more to agree on whom to blame.
+        let limit = Duration::from_secs(timeout.map_or(30, |seconds| seconds + 2));
+        assert_all_fail_within(limit, Instant::now(), &mut job);
         let ended = job.wait();
         ended[..2].iter().for_each(|rank| assert_error(rank, &["rank 2"]));
         assert_error(&ended[2], &["rank "]);
@@ -110,12 +109,20 @@ fn an_exit_in_the_middle_of_calls_keeps_its_status(network: Network) {
     });
 }
 
-fn start_running(hosts: &Hosts, layout: &str, timeout: Option<&str>) -> Job {
-    let deadline = timeout.map(|seconds| ("CONVOKE_TIMEOUT", seconds));
-    let mut job = Job::start_with(hosts, layout, "sum-for-ever 40000", |_, rank| _ = rank.envs(deadline));
+fn start_running(hosts: &Hosts, layout: &str, timeout: Option<u64>) -> Job {
+    let deadline = || timeout.map(|seconds| ("CONVOKE_TIMEOUT", seconds.to_string()));
+    let mut job = Job::start_with(hosts, layout, "sum-for-ever 40000", |_, rank| _ = rank.envs(deadline()));
     job.wait_for_output("under way");
     hosts.network.assert_used(&job.ranks[0].output());
     job
+}
+
+#[track_caller]
+fn assert_all_fail_within(limit: Duration, since: Instant, job: &mut Job) {
+    job.wait_for_output("error: ");
+    let took = since.elapsed();
+    support::report(format_args!("every rank knew after {took:.0?}"));
+    assert!(took < limit, "it took {took:?}, and {limit:?} are promised");
 }
 
 #[track_caller]

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
+use std::sync::RwLock;
 
 use convoke::Transport;
 
@@ -12,6 +13,9 @@ use crate::support::{self, Process, tools};
 pub const MEETING_PLACE: &str = "host1:29500";
 
 const SWITCH: &str = "switch";
+
+/// Shared by the tests under way, but for one that needs the machine to itself.
+static MACHINE: RwLock<()> = RwLock::new(());
 
 /// What is to carry the data between hosts.
 #[derive(Clone, Copy)]
@@ -28,6 +32,17 @@ pub struct Hosts {
 
 /// Runs `body` on the switch of `count` new hosts. `options` are the script's. A test calls this once, first.
 pub fn on_hosts(count: usize, network: Network, options: &[&str], body: impl FnOnce(&Hosts)) {
+    let _share = MACHINE.read();
+    enter(count, network, options, body);
+}
+
+/// Runs `body` on a switch, while no other test runs.
+pub fn alone(body: impl FnOnce()) {
+    let _all = MACHINE.write();
+    enter(1, Network::Tcp, &[], |_| body());
+}
+
+fn enter(count: usize, network: Network, options: &[&str], body: impl FnOnce(&Hosts)) {
     match support::role().as_deref() {
         Some(SWITCH) => body(&Hosts { count, network }),
         Some(part) => {

@@ -27,6 +27,6 @@ mod failures;
 mod hosts;
 mod job;
 #[cfg(feature = "programs")]
-mod programs;
+mod mpirun;
 mod rank;
 mod worker;

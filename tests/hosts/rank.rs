@@ -6,7 +6,7 @@ use std::{process, thread};
 
 use convoke::DataType::{F32, U32};
 use convoke::Op::Sum;
-use convoke::{Request, Result};
+use convoke::{Error, Request, Result};
 
 use crate::worker::Worker;
 
@@ -20,21 +20,24 @@ pub const INTERRUPTED: i32 = 7;
 pub fn play(part: &str) {
     let (name, number) =
         part.split_once(' ').map_or((part, 0), |(name, number)| (name, number.parse().unwrap()));
-    let outcome = Worker::join().and_then(|worker| match name {
-        "everything" => everything(&worker),
-        "sum" => sum(&worker, number),
-        "sum-and-exit" => sum(&worker, number).map(|()| process::exit(0)),
-        "sum-for-ever" => sum_for_ever(&worker, number),
-        "exit-meanwhile" => exit_meanwhile(&worker, number),
-        "sum-floats" => sum_floats(&worker),
-        "disagree" => sum(&worker, if worker.place().0 == number { LARGE } else { 8 }),
-        "leave-early" if worker.place().0 == 1 => Ok(()),
-        "leave-early" => need_rank_1(&worker, number),
-        "split" => split(worker),
-        _ => panic!("there is no part {name}"),
+    let report = |error: &Error| println!("error: {error}");
+    let outcome = Worker::join().inspect_err(report).and_then(|worker| {
+        match name {
+            "everything" => everything(&worker),
+            "sum" => sum(&worker, number),
+            "sum-and-exit" => sum(&worker, number).map(|()| process::exit(0)),
+            "sum-for-ever" => sum_for_ever(&worker, number),
+            "exit-meanwhile" => exit_meanwhile(&worker, number),
+            "sum-floats" => sum_floats(&worker),
+            "disagree" => sum(&worker, if worker.place().0 == number { LARGE } else { 8 }),
+            "leave-early" if worker.place().0 == 1 => Ok(()),
+            "leave-early" => need_rank_1(&worker, number),
+            "split" => split(worker),
+            _ => panic!("there is no part {name}"),
+        }
+        .inspect_err(report)
     });
-    if let Err(error) = outcome {
-        println!("error: {error}");
+    if outcome.is_err() {
         process::exit(1);
     }
 }

@@ -3,7 +3,10 @@
 // completions in any order, one thread at a time, and an endpoint that is busy while regions are bound to it.
 // A breach aborts. It serves one endpoint, and prints how many bytes were sent when that is closed.
 //
-// REAL is the path of the real library. With STRICT_FABRIC_LOCKS set, registration locks its pages.
+// REAL is the path of the real library. These variables add a trouble each:
+//   STRICT_FABRIC_LOCKS   registration locks its pages
+//   STRICT_FABRIC_SHORT   the largest message is far smaller than a slot
+//   STRICT_FABRIC_FAILS   once a megabyte has been sent, a send ends in an error completion
 #define _GNU_SOURCE
 #undef NDEBUG
 #include <assert.h>
@@ -42,6 +45,7 @@ static __typeof__(((struct fi_ops_domain *)0)->endpoint) real_endpoint;
 static __typeof__(((struct fi_ops_domain *)0)->cq_open) real_cq_open;
 static __typeof__(((struct fi_ops_mr *)0)->reg) real_reg;
 static __typeof__(((struct fi_ops_cq *)0)->read) real_read;
+static __typeof__(((struct fi_ops_cq *)0)->readerr) real_readerr;
 static __typeof__(((struct fi_ops_tagged *)0)->send) real_send;
 static __typeof__(((struct fi_ops_tagged *)0)->recv) real_recv;
 static __typeof__(((struct fi_ops *)0)->close) real_close;
@@ -49,6 +53,7 @@ static __typeof__(((struct fi_ops *)0)->close) real_close;
 static atomic_int threads_inside;
 static size_t bound_regions, bytes_sent, held_count;
 static struct fi_cq_msg_entry held[HELD];
+static void *failed_context;
 
 static void enter(void) { assert(threads_inside++ == 0); }
 
@@ -100,6 +105,11 @@ static ssize_t send_tagged(struct fid_ep *endpoint, const void *buffer, size_t l
                            uint64_t tag, void *context) {
   enter();
   if (!admit(buffer, len, descriptor, context)) return leave(-FI_EAGAIN);
+  if (bytes_sent > 1 << 20 && getenv("STRICT_FABRIC_FAILS")) {
+    if (failed_context) return leave(-FI_EAGAIN);
+    failed_context = context;
+    return leave(0);
+  }
   ssize_t result = real_send(endpoint, buffer, len, NULL, to, tag, context);
   if (result == 0) bytes_sent += len;
   return leave(result);
@@ -115,6 +125,7 @@ static ssize_t receive_tagged(struct fid_ep *endpoint, void *buffer, size_t len,
 
 static ssize_t read_shuffled(struct fid_cq *queue, void *entries, size_t count) {
   enter();
+  if (failed_context) return leave(-FI_EAVAIL);
   ssize_t result = held_count < HELD ? real_read(queue, held + held_count, HELD - held_count) : 0;
   if (result < 0 && result != -FI_EAGAIN) return leave(result);
   if (result > 0) held_count += result;
@@ -123,6 +134,14 @@ static ssize_t read_shuffled(struct fid_cq *queue, void *entries, size_t count) 
   *(struct fi_cq_msg_entry *)entries = held[chosen];
   held[chosen] = held[--held_count];
   return leave(1);
+}
+
+static ssize_t read_error(struct fid_cq *queue, struct fi_cq_err_entry *entry, uint64_t flags) {
+  assert(entry->err_data_size == 0);
+  if (!failed_context) return real_readerr(queue, entry, flags);
+  *entry = (struct fi_cq_err_entry){.op_context = failed_context, .flags = FI_SEND | FI_TAGGED, .err = FI_EIO};
+  failed_context = NULL;
+  return 1;
 }
 
 static int close_endpoint(struct fid *endpoint) {
@@ -151,8 +170,10 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
 static int open_queue(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **queue, void *context) {
   assert(attr->format == FI_CQ_FORMAT_MSG && attr->wait_obj == FI_WAIT_NONE);
   int result = real_cq_open(domain, attr, queue, context);
-  if (result == 0) INTERCEPT((*queue)->ops, read, read_shuffled);
-  return result;
+  if (result != 0) return result;
+  INTERCEPT((*queue)->ops, read, read_shuffled);
+  INTERCEPT((*queue)->ops, readerr, read_error);
+  return 0;
 }
 
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain, void *context) {
@@ -177,6 +198,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
   for (struct fi_info *info = result == 0 ? *list : NULL; info; info = info->next) {
     info->mode |= FI_CONTEXT2;
     info->domain_attr->mr_mode |= MEMORY_MODE;
+    if (getenv("STRICT_FABRIC_SHORT")) info->ep_attr->max_msg_size = 8192;
   }
   return result;
 }

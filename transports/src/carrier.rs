@@ -1,6 +1,7 @@
 //! The network side of a rank's FIFOs, as work for the progress proxy.
 
 use std::io;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -14,18 +15,25 @@ pub trait Carrier: Send {
 
     /// Whether all that the rank has posted is out of this process.
     fn is_flushed(&self) -> bool;
+
+    /// A socket of its own, if nothing can move until that is readable.
+    fn awaits(&self) -> Option<RawFd> {
+        None
+    }
 }
 
 /// The carriers of one rank.
 pub struct Network {
     carriers: Mutex<Vec<(usize, Box<dyn Carrier>)>>,
+    /// Room for what each carrier awaits.
+    sockets: Mutex<Vec<libc::pollfd>>,
     on_loss: Box<dyn Fn(usize, io::Error) + Send + Sync>,
 }
 
 impl Network {
     /// A network that tells `on_loss` of each peer whose carrier has failed, and then drops that carrier.
     pub fn new(on_loss: impl Fn(usize, io::Error) + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { carriers: Mutex::default(), on_loss: Box::new(on_loss) })
+        Arc::new(Self { carriers: Mutex::default(), sockets: Mutex::default(), on_loss: Box::new(on_loss) })
     }
 
     /// Adds a carrier to or from `peer`.
@@ -36,8 +44,21 @@ impl Network {
 
 impl Progress for Network {
     fn advance(&self) -> Pace {
-        let mut moved = false;
-        self.carriers.lock().retain_mut(|(peer, carrier)| {
+        let (mut carriers, mut sockets) = (self.carriers.lock(), self.sockets.lock());
+        // Most connections are silent at any moment: one system call spares a read on each.
+        sockets.clear();
+        sockets.extend(carriers.iter().filter_map(|(_, carrier)| carrier.awaits()).map(|fd| libc::pollfd {
+            fd,
+            events: libc::POLLIN,
+            revents: 0,
+        }));
+        // SAFETY: the pointer and the length are those of `sockets`.
+        let failed = unsafe { libc::poll(sockets.as_mut_ptr(), sockets.len() as libc::nfds_t, 0) } < 0;
+        let (mut silences, mut moved) = (sockets.iter().map(|socket| socket.revents == 0 && !failed), false);
+        carriers.retain_mut(|(peer, carrier)| {
+            if carrier.awaits().is_some() && silences.next() == Some(true) {
+                return true;
+            }
             carrier.carry().map(|went| moved |= went).map_err(|cause| (self.on_loss)(*peer, cause)).is_ok()
         });
         // A replayed graph posts without telling anyone, so a network is never idle.

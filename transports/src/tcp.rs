@@ -2,6 +2,10 @@
 //!
 //! To its user a connection is a FIFO of depth one. Data goes straight from and to the user's memory.
 
+mod carriers;
+#[cfg(test)]
+mod tests;
+
 use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::Arc;
 
@@ -9,7 +13,8 @@ use convoke_proxy::Fd;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
-use crate::{Carrier, Fifo, Label};
+pub use self::carriers::{Inbound, Outbound};
+use crate::Label;
 
 const HEADER_BYTES: usize = 24;
 
@@ -31,13 +36,15 @@ pub struct Sender {
     /// What the kernel did not take of the last message, and how much of that it has taken since.
     backlog: Vec<u8>,
     flushed: usize,
+    /// How much the kernel has taken of a message that is being offered.
+    taken: usize,
     slices: Vec<IoSlice<'static>>,
 }
 
 impl Sender {
     /// The sending half of `socket`.
     pub fn new(socket: Arc<Fd>) -> Self {
-        Self { socket, backlog: Vec::new(), flushed: 0, slices: Vec::new() }
+        Self { socket, backlog: Vec::new(), flushed: 0, taken: 0, slices: Vec::new() }
     }
 
     /// Pushes the backlog on. Returns whether any of it moved.
@@ -62,6 +69,24 @@ impl Sender {
     /// The pieces, of which there are at most [`MAX_PIECES`], are readable.
     pub unsafe fn send(&mut self, label: Label, pieces: &[Piece]) -> io::Result<()> {
         debug_assert!(self.is_flushed());
+        self.backlog.clear();
+        self.flushed = 0;
+        // SAFETY: passed on from the caller.
+        unsafe { self.write(label, pieces, true) }.map(drop)
+    }
+
+    /// Sends on in one message, and copies nothing: it is offered again until it is all [`Taken`].
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send).
+    pub unsafe fn offer(&mut self, label: Label, pieces: &[Piece]) -> io::Result<Taken> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.write(label, pieces, false) }
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send).
+    unsafe fn write(&mut self, label: Label, pieces: &[Piece], keeps_rest: bool) -> io::Result<Taken> {
         let len: usize = pieces.iter().map(|piece| piece.len).sum();
         let mut header = [label[0], label[1], len as u64].map(u64::to_le_bytes);
         let head = Piece { start: header.as_mut_ptr().cast(), len: HEADER_BYTES };
@@ -69,22 +94,34 @@ impl Sender {
             // SAFETY: the caller vouches for the pieces, and the slices are gone before this call returns.
             self.slices.push(IoSlice::new(unsafe { std::slice::from_raw_parts(piece.start, piece.len) }));
         }
-        let sent = unless_blocked(net::sendmsg(
-            &self.socket,
-            &self.slices,
-            &mut Default::default(),
-            SendFlags::NOSIGNAL,
-        ));
-        self.backlog.clear();
-        self.flushed = 0;
-        if let Ok(sent) = sent {
-            let mut rest = &mut self.slices[..];
+        let mut rest = &mut self.slices[..];
+        IoSlice::advance_slices(&mut rest, self.taken);
+        let sent =
+            unless_blocked(net::sendmsg(&self.socket, rest, &mut Default::default(), SendFlags::NOSIGNAL));
+        let taken = sent.map(|sent| {
             IoSlice::advance_slices(&mut rest, sent.unwrap_or(0));
-            rest.iter().for_each(|slice| self.backlog.extend_from_slice(slice));
-        }
+            if keeps_rest || rest.is_empty() {
+                rest.iter().for_each(|slice| self.backlog.extend_from_slice(slice));
+                self.taken = 0;
+                return Taken::All;
+            }
+            self.taken += sent.unwrap_or(0);
+            sent.map_or(Taken::Nothing, |_| Taken::Part)
+        });
         self.slices.clear();
-        sent.map(drop)
+        taken
     }
+}
+
+/// How much the kernel took of what was left of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Taken {
+    /// Its buffer is full.
+    Nothing,
+    /// Some is still left.
+    Part,
+    /// The next message may follow.
+    All,
 }
 
 /// Gives the connection once a peer has made it.
@@ -154,70 +191,6 @@ impl Receiver {
     }
 }
 
-/// Carries a FIFO's messages into a connection.
-pub struct Outbound {
-    /// The far side of the rank's FIFO.
-    pub fifo: Fifo,
-    /// Where its messages go.
-    pub sender: Sender,
-}
-
-impl Carrier for Outbound {
-    fn carry(&mut self) -> io::Result<bool> {
-        let moved = self.sender.flush()?;
-        let (true, Some(label), Some([len, _])) =
-            (self.sender.is_flushed(), self.fifo.label(), self.fifo.extra())
-        else {
-            return Ok(moved);
-        };
-        // SAFETY: the piece is within a slot that is ours until `consume`.
-        unsafe { self.sender.send(label, &[slot(&self.fifo, self.fifo.incoming(false), len)?]) }?;
-        self.fifo.consume();
-        Ok(true)
-    }
-
-    fn is_flushed(&self) -> bool {
-        self.sender.is_flushed() && self.fifo.label().is_none()
-    }
-}
-
-/// Carries a connection's messages into a FIFO.
-pub struct Inbound {
-    /// The far side of the rank's FIFO.
-    pub fifo: Fifo,
-    /// Where its messages come from.
-    pub receiver: Receiver,
-}
-
-impl Carrier for Inbound {
-    fn carry(&mut self) -> io::Result<bool> {
-        // SAFETY: there are no pieces.
-        let mut moved = unsafe { self.receiver.receive(&[]) }?;
-        let Some((label, len)) = self.receiver.header().filter(|_| self.fifo.has_slot()) else {
-            return Ok(moved);
-        };
-        // SAFETY: the piece is within a slot that is ours until `post`.
-        moved |= unsafe { self.receiver.receive(&[slot(&self.fifo, self.fifo.outgoing(false), len)?]) }?;
-        if self.receiver.is_complete() {
-            self.fifo.post(label, Some([len, 0]));
-            self.receiver.consume();
-            moved = true;
-        }
-        Ok(moved)
-    }
-
-    fn is_flushed(&self) -> bool {
-        true
-    }
-}
-
-fn slot(fifo: &Fifo, start: *mut u8, len: u64) -> io::Result<Piece> {
-    match len <= fifo.geometry().slot_bytes as u64 {
-        true => Ok(Piece { start, len: len as usize }),
-        false => Err(io::Error::new(io::ErrorKind::InvalidData, "a message is longer than a slot")),
-    }
-}
-
 fn unless_blocked(result: rustix::io::Result<usize>) -> io::Result<Option<usize>> {
     match result {
         Ok(bytes) => Ok(Some(bytes)),
@@ -225,6 +198,3 @@ fn unless_blocked(result: rustix::io::Result<usize>) -> io::Result<Option<usize>
         Err(errno) => Err(errno.into()),
     }
 }
-
-#[cfg(test)]
-mod tests;

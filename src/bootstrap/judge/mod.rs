@@ -72,7 +72,8 @@ pub(super) struct Judge {
     dead: Option<usize>,
     /// From when a failed rank should abandon its call.
     abandon: Option<Instant>,
-    severed: BTreeMap<usize, Instant>,
+    /// The peers with which a data connection has ended: when, and why.
+    severed: BTreeMap<usize, (Instant, String)>,
     waits: Waits,
     /// Calls in which ranks have waited long, by sequence number.
     calls: BTreeMap<u32, (usize, Descriptor, Instant)>,
@@ -173,9 +174,9 @@ impl Judge {
         self.tell_gone();
     }
 
-    pub fn severed(&mut self, now: Instant, peer: usize) {
+    pub fn severed(&mut self, now: Instant, peer: usize, cause: String) {
         if peer < self.group.peers.len() && !self.severed.contains_key(&peer) {
-            self.severed.insert(peer, now);
+            self.severed.insert(peer, (now, cause));
             self.waits.doubt(peer);
         }
     }
@@ -249,9 +250,14 @@ impl Judge {
         // Once ranks have begun to leave, there may be nobody left to pass a goodbye on.
         let matters = |peer| self.gone.is_empty() || self.waits.stuck().any(|(awaited, _)| awaited == peer);
         let unexplained = |peer, since| now - since >= EXPLANATION && !self.gone.contains_key(&peer);
-        let (&peer, _) =
-            self.severed.iter().find(|&(&peer, &since)| unexplained(peer, since) && matters(peer))?;
-        Some(error!(Remote, "rank {} lost the connection to {}", self.group.rank, self.group.name(peer)))
+        let (&peer, (_, cause)) =
+            self.severed.iter().find(|&(&peer, &(since, _))| unexplained(peer, since) && matters(peer))?;
+        Some(error!(
+            Remote,
+            "rank {} lost the connection to {}: {cause}",
+            self.group.rank,
+            self.group.name(peer)
+        ))
     }
 
     fn consider_abandoning(&mut self, now: Instant) {

@@ -150,7 +150,7 @@ fn data_from_a_departed_rank_of_another_host_is_waited_for() {
         job.run(3000).wait(0, 1, all_reduce(1, 0));
         job.run(1000).assert_healthy();
         if severed {
-            job.ranks[0].judge.severed(job.now, 1);
+            job.ranks[0].judge.severed(job.now, 1, "reset".into());
         }
         job.run(if severed { 20 } else { 1100 }).assert_failed(ErrorKind::Remote, &["rank 1", "exited"]);
     }
@@ -159,12 +159,12 @@ fn data_from_a_departed_rank_of_another_host_is_waited_for() {
 #[test]
 fn a_severed_connection_is_an_error_unless_news_explains_it() {
     let mut job = Job::new(3, 1, None);
-    job.ranks[0].judge.severed(job.now, 1);
+    job.ranks[0].judge.severed(job.now, 1, "reset".into());
     job.run(450).assert_healthy();
     job.run(110).assert_failed(ErrorKind::Remote, &["lost the connection to rank 1"]);
 
     let mut job = Job::new(3, 1, None);
-    job.ranks[0].judge.severed(job.now, 1);
+    job.ranks[0].judge.severed(job.now, 1, "reset".into());
     job.run(300).ranks[1].judge.leave(Departure::Destroyed);
     job.run(2000).assert_healthy();
 }

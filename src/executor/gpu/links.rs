@@ -102,10 +102,7 @@ impl Links {
             return Ok(network.clone());
         }
         let health = self.health.clone();
-        let network = Network::new(move |peer, cause| {
-            tracing::debug!("the connection with rank {peer} failed: {cause}");
-            health.severed(peer);
-        });
+        let network = Network::new(move |peer, cause| health.severed(peer, &cause));
         let driven =
             Driven::new(network.clone()).map_err(|cause| Error::system("start the progress proxy", cause))?;
         self.network = Some((network.clone(), driven));

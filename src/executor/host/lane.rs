@@ -21,6 +21,8 @@ const STREAMING_FROM: usize = 4 << 20;
 pub(super) struct Lane {
     index: usize,
     links: Box<Links>,
+    /// The ranks that it has links with.
+    peers: Vec<usize>,
     has_sockets: bool,
     scratch: Segment,
     operands: Operands,
@@ -68,6 +70,7 @@ impl Lane {
         Ok(Self {
             index,
             links: (0..ranks).map(|_| None).collect(),
+            peers: Vec::new(),
             has_sockets: false,
             scratch: Segment::private(setting.sizing.scratch_bytes)
                 .map_err(|cause| Error::system("map scratch memory", cause))?,
@@ -81,6 +84,7 @@ impl Lane {
     pub fn attach(&mut self, peer: usize, link: Link) {
         self.has_sockets |= matches!(link, Link::Socket(_));
         self.links[peer] = Some(link);
+        self.peers.push(peer);
     }
 
     #[inline]
@@ -133,7 +137,7 @@ impl Lane {
                     if !unsafe { try_round(&slice, round, call, &mut self.links, &mut self.operands, turn) }?
                     {
                         if self.has_sockets {
-                            flush(&mut self.links, call, turn);
+                            flush(&mut self.links, &self.peers, call, turn);
                         }
                         return Ok(());
                     }
@@ -142,7 +146,9 @@ impl Lane {
                 (run.round, run.done) = (0, run.done + run.plan.cut.slice_bytes);
                 turn.watch.count_slice()?;
             }
-            if (self.has_sockets || setting.fabric.is_some()) && !flush(&mut self.links, call, turn) {
+            if (self.has_sockets || setting.fabric.is_some())
+                && !flush(&mut self.links, &self.peers, call, turn)
+            {
                 return Ok(());
             }
             turn.finish_part(run.ticket);
@@ -196,9 +202,8 @@ unsafe fn try_round(
 }
 
 /// Pushes on what sockets still hold of earlier rounds. Returns whether all of it has left.
-fn flush(links: &mut Links, call: Descriptor, turn: &mut Turn) -> bool {
-    let links = links.iter_mut().enumerate().filter_map(|(peer, link)| Some((peer, link.as_mut()?)));
-    links.fold(true, |all, (peer, link)| link.is_flushed(peer, call, turn) && all)
+fn flush(links: &mut Links, peers: &[usize], call: Descriptor, turn: &mut Turn) -> bool {
+    peers.iter().fold(true, |all, &peer| link(links, peer).is_flushed(peer, call, turn) && all)
 }
 
 #[inline]

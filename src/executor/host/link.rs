@@ -2,7 +2,7 @@
 
 use std::io;
 
-use convoke_transports::tcp::{MAX_PIECES, Piece, Receiver, Sender};
+use convoke_transports::tcp::{MAX_PIECES, Piece, Receiver, Sender, Taken};
 use convoke_transports::{Fifo, Geometry, Segment};
 
 use super::Turn;
@@ -116,6 +116,18 @@ impl Link {
 }
 
 impl Socket {
+    /// Sends on in the outgoing message, which must stay as it is until this returns true.
+    ///
+    /// # Safety
+    /// As for [`Link::post`].
+    pub unsafe fn offer(&mut self, peer: usize, call: Descriptor, turn: &mut Turn) -> bool {
+        // SAFETY: passed on from the caller.
+        let taken = self.sender.as_mut().map(|sender| unsafe { sender.offer(call, self.outgoing.pieces()) });
+        let is_gone = matches!(taken, Some(Ok(Taken::All)));
+        self.note(peer, taken.map(|taken| taken.map(|taken| taken != Taken::Nothing)), turn);
+        turn.watch.needs(peer, call, is_gone)
+    }
+
     fn flush(&mut self, peer: usize, turn: &mut Turn) -> bool {
         let flushed = self.sender.as_mut().map(Sender::flush);
         self.note(peer, flushed, turn);
@@ -137,9 +149,8 @@ impl Socket {
         match outcome {
             Some(Ok(moved)) => turn.moved |= moved,
             Some(Err(cause)) if !self.broken => {
-                tracing::debug!("the connection with rank {peer} failed: {cause}");
                 self.broken = true;
-                turn.watch.health.severed(peer);
+                turn.watch.health.severed(peer, &cause);
             }
             _ => {}
         }

@@ -122,6 +122,9 @@ unsafe fn send(link: &mut Link, peer: usize, call: Descriptor, piece: Piece, tur
     // SAFETY: the slot is free; the rest is the caller's word.
     unsafe {
         host::copy(piece.start, &[to], piece.len, 0);
+        if let Link::Socket(socket) = link {
+            return socket.offer(peer, call, turn);
+        }
         link.post(peer, call, Some(padded), turn);
     }
     true

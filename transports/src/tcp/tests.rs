@@ -2,6 +2,8 @@ use std::net::{TcpListener, TcpStream};
 
 use super::*;
 use crate::fifo::tests::{GEOMETRY, pair};
+use crate::progress::Progress;
+use crate::{Carrier, Network};
 
 /// A loopback connection whose buffers are far smaller than a slot.
 fn connection() -> (Sender, Receiver) {
@@ -20,7 +22,9 @@ fn connection() -> (Sender, Receiver) {
 fn carriers_deliver_slots_whole_and_in_order_through_a_narrow_connection() {
     let (sender, receiver) = connection();
     let ((mut source, near), (far, mut sink)) = (pair(), pair());
-    let (mut outbound, mut inbound) = (Outbound { fifo: near, sender }, Inbound { fifo: far, receiver });
+    let network = Network::new(|_, cause| panic!("{cause}"));
+    network.add(1, Box::new(Outbound { fifo: near, sender }));
+    network.add(0, Box::new(Inbound { fifo: far, receiver }));
     let lens = [0, 1, GEOMETRY.slot_bytes, 40_000, 16];
     let (mut sent, mut received) = (0, 0);
     while received < lens.len() {
@@ -30,8 +34,7 @@ fn carriers_deliver_slots_whole_and_in_order_through_a_narrow_connection() {
             source.post([sent as u64, 7], Some([lens[sent] as u64, 0]));
             sent += 1;
         }
-        outbound.carry().unwrap();
-        inbound.carry().unwrap();
+        network.advance();
         if let Some(label) = sink.label() {
             assert_eq!((label, sink.extra()), ([received as u64, 7], Some([lens[received] as u64, 0])));
             // SAFETY: the slot is ours until it is consumed.
@@ -41,7 +44,24 @@ fn carriers_deliver_slots_whole_and_in_order_through_a_narrow_connection() {
             received += 1;
         }
     }
-    assert!(outbound.is_flushed());
+    assert!(network.is_flushed());
+}
+
+#[test]
+fn a_send_frees_its_memory_at_once_though_the_kernel_takes_only_part() {
+    let (mut sender, mut receiver) = connection();
+    let (mut data, mut arrived) = (vec![5; 1 << 20], vec![0; 1 << 20]);
+    let piece = |bytes: &mut [u8]| [Piece { start: bytes.as_mut_ptr(), len: bytes.len() }];
+    // SAFETY: the piece is `data`.
+    unsafe { sender.send([1, 2], &piece(&mut data)) }.unwrap();
+    assert!(!sender.is_flushed());
+    data.fill(0);
+    while !receiver.is_complete() {
+        sender.flush().unwrap();
+        // SAFETY: the piece is `arrived`.
+        unsafe { receiver.receive(&piece(&mut arrived)) }.unwrap();
+    }
+    assert!(sender.is_flushed() && arrived.iter().all(|&byte| byte == 5));
 }
 
 #[test]

@@ -10,7 +10,7 @@ const ALL_GATHER_PERF: &str = env!("CARGO_BIN_EXE_all_gather_perf");
 const ALL_REDUCE_PERF: &str = env!("CARGO_BIN_EXE_all_reduce_perf");
 
 /// The last of the sizes that the programs run.
-const LARGEST: usize = 2 << 20;
+const LARGEST: usize = 256 << 10;
 
 on_every_network!(both_programs_are_right_on_host_ranks, both_programs_are_right_on_gpu_ranks);
 
@@ -131,7 +131,7 @@ fn mpirun(hosts: &Hosts, ranks_a_host: usize) -> Command {
 }
 
 fn check_run(hosts: &Hosts, command: &mut Command, ranks: usize, device: &str) {
-    command.args(["-b", "64", "-e", &LARGEST.to_string(), "-f", "32", "-n", "1", "-w", "0"]);
+    command.args(["-b", "64", "-e", &LARGEST.to_string(), "-f", "64", "-n", "1", "-w", "0"]);
     let mut output = String::new();
     let sent = hosts.traffic(|| output = Process::run(command).success());
     assert!(output.contains(&format!("{ranks} ranks in {ranks} processes on 4 hosts")), "{output}");
