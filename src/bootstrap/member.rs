@@ -1,10 +1,12 @@
 //! A rank's membership of a communicator: blocking calls for the threads that set it up and end it.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use convoke_proxy::Fd;
+use convoke_proxy::{Epoch, Fd};
 use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
@@ -17,6 +19,7 @@ use super::group::{Card, Group, Peer, strides};
 use super::handshake::Purpose;
 use super::health::{Health, check_rank, for_peers};
 use super::id::{UniqueId, Venue};
+use super::last_word;
 use super::link::persist;
 use super::mailbox::Parcel;
 use super::message::{Departure, Envelope, Message, Topic};
@@ -49,6 +52,7 @@ impl Member {
         check_rank(rank, ranks)?;
         let prepare = || {
             health.check()?;
+            let _spare = spare_descriptor();
             let check_in = CheckIn::new(id, rank, ranks, config)?;
             Ok((own_card(&check_in, config)?, check_in))
         };
@@ -79,8 +83,16 @@ impl Member {
 
     /// Tells the other ranks, if that can be done quickly, that this one failed before it could join.
     pub fn withdraw(id: &UniqueId, rank: usize, ranks: usize, config: &Config, error: &Error) {
-        let Ok(check_in) = CheckIn::new(id, rank, ranks, config) else { return };
-        let (service, error) = (check_in.service.clone(), for_peers(rank, error));
+        let (spare, error) = (spare_descriptor(), for_peers(rank, error));
+        let check_in = CheckIn::new(id, rank, ranks, config);
+        drop(spare);
+        let Ok(check_in) = check_in else {
+            if let (Ok(ticket), Ok(())) = (id.ticket(), Epoch::now().check()) {
+                last_word::say(&ticket, rank, ranks, error, WITHDRAWAL);
+            }
+            return;
+        };
+        let service = check_in.service.clone();
         let (running, ended) = crossbeam_channel::bounded::<()>(0);
         service.runtime().spawn(async move {
             let _running = running;
@@ -246,6 +258,11 @@ impl Drop for Member {
     fn drop(&mut self) {
         self.leave(Departure::Destroyed);
     }
+}
+
+/// Held while the service proxy and its listeners take theirs, so that one is left to call the root with.
+fn spare_descriptor() -> Option<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC).ok()
 }
 
 fn own_card(check_in: &CheckIn, config: &Config) -> Result<Card> {

@@ -17,6 +17,7 @@ mod handshake;
 mod health;
 mod id;
 mod judge;
+mod last_word;
 mod launch;
 mod link;
 mod listen;

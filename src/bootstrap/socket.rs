@@ -42,15 +42,11 @@ impl Socket {
         }
     }
 
-    /// Adopts a connection to or from `address`. Over a Unix socket it must be with our own user.
+    /// Adopts a connection to or from `address`.
     pub fn connected(fd: AsyncFd<Fd>, address: Address) -> io::Result<Self> {
+        check_user(fd.get_ref(), address)?;
         if address.is_tcp() {
             SockRef::from(fd.get_ref()).set_tcp_nodelay(true)?;
-        } else if peer_credentials(fd.as_raw_fd())?.uid != rustix::process::geteuid().as_raw() {
-            return Err(io::Error::new(
-                io::ErrorKind::PermissionDenied,
-                "the socket belongs to another user",
-            ));
         }
         Ok(Self(fd))
     }
@@ -76,9 +72,7 @@ impl Socket {
         message: &impl Serialize,
         mut file: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
-        let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(|_| garbled())?;
-        let len = u32::try_from(frame.len() - 4).map_err(|_| garbled())?;
-        frame[..4].copy_from_slice(&len.to_le_bytes());
+        let frame = frame(message)?;
         let mut rest = &frame[..];
         while !rest.is_empty() {
             let sent = self.0.async_io(Interest::WRITABLE, |fd| write(fd, rest, file.as_slice())).await?;
@@ -135,6 +129,22 @@ pub(super) fn open(address: Address) -> io::Result<(Fd, SockAddr)> {
     };
     let fd = Fd::open(|| Ok(socket2::Socket::new(domain, Type::STREAM.nonblocking(), None)?.into()))?;
     Ok((fd, target))
+}
+
+/// Refuses a Unix socket whose other end is not our own user's.
+pub(super) fn check_user(fd: &Fd, address: Address) -> io::Result<()> {
+    if address.is_tcp() || peer_credentials(fd.as_raw_fd())?.uid == rustix::process::geteuid().as_raw() {
+        return Ok(());
+    }
+    Err(io::Error::new(io::ErrorKind::PermissionDenied, "the socket belongs to another user"))
+}
+
+/// `message` as it is on the wire: behind its length.
+pub(super) fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(|_| garbled())?;
+    let len = u32::try_from(frame.len() - 4).map_err(|_| garbled())?;
+    frame[..4].copy_from_slice(&len.to_le_bytes());
+    Ok(frame)
 }
 
 /// Has the service proxy watch `fd`.

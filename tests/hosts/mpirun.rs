@@ -54,43 +54,31 @@ fn a_job_without_a_meeting_place_is_told_what_to_set() {
     });
 }
 
+/// With the feature `mpi`, it is MPI's own start-up that meets the limit.
 #[test]
+#[cfg(not(feature = "mpi"))]
 fn a_gpu_rank_with_too_few_descriptors_says_so_and_all_end_cleanly() {
-    /// Reports each rank's status, and hides it from mpirun, which would kill the others.
+    /// Reports each rank's status, and hides it from mpirun, which would kill the others. Rank 2 comes last,
+    /// since nobody could tell a rank that came after the job had failed.
     const WRAPPER: &str = r#"rank=$OMPI_COMM_WORLD_RANK
+        waiting() { ip netns exec host1 ss -Htn state established sport = :29500 | wc -l; }
+        while [ $rank = 2 ] && [ $(waiting) -lt 2 ]; do sleep 0.02; done
         said=$(exec 2>&1; [ $rank != 2 ] || ulimit -n $LIMIT; exec "$@")
         echo "rank $rank: status $?" $said"#;
 
     on_hosts(4, Network::Tcp, &[], |hosts| {
         let succeeds = |limit: &usize| {
             let mut command = mpirun(hosts, 1);
-            command
-                .envs(tools::stand_in_env().unwrap())
-                .env("LIMIT", limit.to_string())
-                .env("NCCL_COMM_ID", MEETING_PLACE);
-            command.args([
-                "sh",
-                "-c",
-                WRAPPER,
-                "sh",
-                ALL_GATHER_PERF,
-                "-b",
-                "4K",
-                "-e",
-                "4K",
-                "-n",
-                "1",
-                "-w",
-                "0",
-            ]);
-            let output = Process::run(&mut command).success();
+            command.envs(tools::stand_in_env().unwrap()).env("LIMIT", limit.to_string());
+            command.args(["sh", "-c", WRAPPER, "sh", ALL_GATHER_PERF]);
+            let output = Process::run(command.args("-b 4K -e 4K -n 1 -w 0".split(' '))).success();
             let ends: Vec<_> = (0..4).map(|rank| after(&format!("rank {rank}: status "), &output)).collect();
             if ends.iter().all(|end| end.starts_with('0')) {
                 hosts.network.assert_used(&output);
                 return true;
             }
-            assert!(ends.iter().all(|end| end.starts_with("1 ")), "with a limit of {limit}:\n{output}");
-            assert!(ends[2].contains(&format!("(ulimit -n) is {limit}")), "{output}");
+            let cause = format!("(ulimit -n) is {limit}");
+            assert!(ends.iter().all(|end| end.starts_with("1 ") && end.contains(&cause)), "{output}");
             assert!([0, 1, 3].iter().all(|&rank| ends[rank].contains("rank 2")), "{output}");
             false
         };

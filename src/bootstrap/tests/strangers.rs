@@ -24,8 +24,7 @@ fn hello(id: &UniqueId) -> Hello {
 }
 
 fn frame(message: &impl Serialize) -> Vec<u8> {
-    let body = postcard::to_stdvec(message).unwrap();
-    [&(body.len() as u32).to_le_bytes(), &body[..]].concat()
+    socket::frame(message).unwrap()
 }
 
 /// Sends `bytes`; `None` if the callee hangs up.
