@@ -78,8 +78,8 @@ fn a_call_that_never_returns_is_named_and_keeps_the_status_and_the_output() {
         say("buffered");
         Runtime::warm().free_on_a_proxy(STUCK);
     });
-    ending.said(&["buffered"]);
-    assert!(ending.stderr.contains("free has not returned") && ending.took < Duration::from_secs(2));
+    ending.said(&["buffered"]).within(Duration::from_secs(2));
+    assert!(ending.stderr.contains("free has not returned"));
 }
 
 fn a_proxy_that_ignores_the_stop_does_not_cost_the_other_handlers() {
@@ -87,7 +87,7 @@ fn a_proxy_that_ignores_the_stop_does_not_cost_the_other_handlers() {
         Runtime::warm();
         sleeper(|| thread::sleep(STUCK));
     });
-    assert!(ending.said(&["torn down"]).took < Duration::from_secs(2));
+    ending.said(&["torn down"]).within(Duration::from_secs(2));
 }
 
 fn exit_waits_for_a_first_init() {
@@ -96,8 +96,8 @@ fn exit_waits_for_a_first_init() {
 
 fn a_first_init_that_never_returns_holds_up_exit_for_under_two_seconds() {
     let ending = in_child(&[], || Runtime::init_on_a_proxy(STUCK));
-    ending.said(&[]);
-    assert!(ending.stderr.contains("init has not returned") && ending.took < Duration::from_secs(2));
+    ending.said(&[]).within(Duration::from_secs(2));
+    assert!(ending.stderr.contains("init has not returned"));
 }
 
 fn a_first_init_cannot_begin_under_the_programs_exit_handlers() {

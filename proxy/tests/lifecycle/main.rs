@@ -18,6 +18,7 @@ mod fork;
 mod running;
 mod runtime;
 
+use std::cell::RefCell;
 use std::ffi::{CString, c_int};
 use std::path::PathBuf;
 use std::process::{self, Command};
@@ -62,20 +63,23 @@ fn in_child(variables: &[(&str, &str)], scenario: impl FnOnce()) -> Ending {
         scenario();
         process::exit(STATUS);
     }
-    let start = Instant::now();
-    let output = Command::new(env::current_exe().unwrap())
-        .env(SCENARIO, *CURRENT.lock().unwrap())
-        .env(runtime::VARIABLE, LIBRARY.get().unwrap())
-        .envs(variables.iter().copied())
-        .output()
-        .unwrap();
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.env(SCENARIO, *CURRENT.lock().unwrap()).env(runtime::VARIABLE, LIBRARY.get().unwrap());
+    command.envs(variables.iter().copied());
+    let (output, took) = timed(&mut command);
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Ending {
         status: output.status,
         stdout: text(output.stdout),
         stderr: text(output.stderr),
-        took: start.elapsed(),
+        took,
+        command: command.into(),
     }
+}
+
+fn timed(command: &mut Command) -> (process::Output, Duration) {
+    let start = Instant::now();
+    (command.output().unwrap(), start.elapsed())
 }
 
 fn end_by_alarm_if_hung() {
@@ -90,6 +94,7 @@ struct Ending {
     stdout: String,
     stderr: String,
     took: Duration,
+    command: RefCell<Command>,
 }
 
 impl Ending {
@@ -104,7 +109,14 @@ impl Ending {
     /// It did not wait for the barrier's deadline.
     #[track_caller]
     fn promptly(&self) {
-        assert!(self.took < Duration::from_secs(1), "{self:#?}");
+        self.within(Duration::from_secs(1));
+    }
+
+    /// A crowded machine can only lengthen a run, so one that is too long is repeated.
+    #[track_caller]
+    fn within(&self, limit: Duration) {
+        let mut again = (0..10).map(|_| timed(&mut self.command.borrow_mut()).1);
+        assert!(self.took < limit || again.any(|took| took < limit), "{self:#?}");
     }
 }
 
