@@ -198,16 +198,21 @@ impl Player {
         std::array::from_fn(|_| Rank::new(communicators.remove(0)))
     }
 
+    /// The file behind `name` on the board.
+    pub fn place(&self, name: impl fmt::Display) -> PathBuf {
+        self.board.join(name.to_string())
+    }
+
     pub fn post(&self, name: impl fmt::Display, text: impl ToString) {
         let draft = self.board.join(format!("draft of rank {}", self.rank));
         fs::write(&draft, text.to_string()).unwrap();
-        fs::rename(draft, self.board.join(name.to_string())).unwrap();
+        fs::rename(draft, self.place(name)).unwrap();
     }
 
     /// Waits until some rank has posted under `name`.
     #[track_caller]
     pub fn fetch(&self, name: impl fmt::Display) -> String {
-        let path = self.board.join(name.to_string());
+        let path = self.place(&name);
         wait_until(format_args!("{name} is posted"), || path.exists());
         fs::read_to_string(path).unwrap()
     }

@@ -17,6 +17,7 @@ mod panics;
 mod races;
 mod rank;
 mod resources;
+mod shortages;
 mod stalls;
 #[path = "../support/mod.rs"]
 mod support;
