@@ -57,8 +57,8 @@ impl Communicator {
                 let ticket = unsafe { engine.submit(&request) };
                 HostRank::finish(engine, ticket)
             }
-            // SAFETY: the request is checked; the rest is the caller's word.
             Executor::Gpu(launcher) => {
+                // SAFETY: the request is checked; the rest is the caller's word.
                 unsafe { launch_collectives(&mut [(launcher.lock(), &request)], RawStream::new(stream)) }
                     .map_err(|error| rank.health().fail(error))
             }

@@ -108,9 +108,8 @@ fn abort_destroy_and_shutdown_may_race_calls_requests_splits_and_queries() {
                     });
                 }
                 // SAFETY: the result has a place.
-                scope.spawn(|| {
-                    wait_until("it is stale", || unsafe { ncclCommGetAsyncError(comms[0], &mut 0) } != 0)
-                });
+                let is_stale = move || unsafe { ncclCommGetAsyncError(comms[0], &mut 0) } != SUCCESS;
+                scope.spawn(move || wait_until("the handle is stale", is_stale));
                 start.wait();
                 assert_eq!(endings[round % 3](comms[0]), SUCCESS);
             });
@@ -121,7 +120,7 @@ fn abort_destroy_and_shutdown_may_race_calls_requests_splits_and_queries() {
 
 /// One of four kinds of call, by turns. A success must be right.
 fn take_step(comm: Handle, step: usize) -> c_int {
-    let (mut values, mut handle) = (vec![1.0f32; if step % 4 == 0 { TINY } else { LARGE }], 0);
+    let (mut values, mut handle) = (vec![1.0f32; if step.is_multiple_of(4) { TINY } else { LARGE }], 0);
     let (buffer, count) = (values.as_mut_ptr(), values.len());
     // SAFETY: the buffer outlives the call, and the request is waited for.
     let result = unsafe {

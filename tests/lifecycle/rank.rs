@@ -24,6 +24,7 @@ pub struct Rank {
     pub buffers: Buffers,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a test has a few")]
 pub enum Buffers {
     Host { input: Vec<f32>, output: Vec<f32> },
     Gpu { input: DeviceBuffer<f32>, output: DeviceBuffer<f32>, stream: Arc<Stream> },

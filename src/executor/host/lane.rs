@@ -203,7 +203,7 @@ unsafe fn try_round(
 
 /// Pushes on what sockets still hold of earlier rounds. Returns whether all of it has left.
 fn flush(links: &mut Links, peers: &[usize], call: Descriptor, turn: &mut Turn) -> bool {
-    peers.iter().fold(true, |all, &peer| link(links, peer).is_flushed(peer, call, turn) && all)
+    peers.iter().filter(|&&peer| !link(links, peer).is_flushed(peer, call, turn)).count() == 0
 }
 
 #[inline]

@@ -56,9 +56,11 @@ impl Mapping {
         loop {
             self.stage = match self.stage {
                 Stage::Offer => {
-                    if !peers.iter().fold(true, |all, &peer| {
-                        turn.watch.needs(peer, call, fifo(links, peer).has_cells(2)) && all
-                    }) {
+                    let mut all = true;
+                    for &peer in peers {
+                        all &= turn.watch.needs(peer, call, fifo(links, peer).has_cells(2));
+                    }
+                    if !all {
                         return Ok(false);
                     }
                     let mine = [slice.request.input as u64, slice.request.output as u64];

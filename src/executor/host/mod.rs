@@ -175,13 +175,8 @@ impl Engine {
         }
     }
 
-    /// Whether every call has ended, one way or the other.
-    pub fn is_idle(&self) -> bool {
-        self.given_up || self.turn.parts.is_empty()
-    }
-
     /// Ends all open calls in error. On return no peer uses their buffers. The rank must have failed.
-    pub fn give_up(&mut self) {
+    fn give_up(&mut self) {
         self.lanes.iter().for_each(Lane::withdraw);
         self.turn.watch.end_waits();
         self.given_up = true;
