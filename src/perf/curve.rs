@@ -39,16 +39,16 @@ struct Run {
 
 #[derive(Deserialize)]
 struct Placement {
-    name: String,
+    name: Option<String>,
 }
 
 #[derive(Deserialize)]
 struct Row {
-    bytes: u64,
+    bytes: Whole,
     #[serde(rename = "type")]
     data_type: Option<String>,
     op: Option<String>,
-    root: Option<usize>,
+    root: Option<Whole>,
     out_of_place: Option<Timing>,
     in_place: Option<Timing>,
 }
@@ -57,7 +57,23 @@ struct Row {
 struct Timing {
     time_us: f64,
     busbw_gb_s: Option<f64>,
-    wrong: Option<u64>,
+    wrong: Option<Whole>,
+}
+
+/// Scripts write 1024.0 as readily as 1024.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "f64")]
+struct Whole(u64);
+
+impl TryFrom<f64> for Whole {
+    type Error = String;
+
+    fn try_from(number: f64) -> Result<Self, String> {
+        let is_whole = number >= 0.0 && number.fract() == 0.0;
+        is_whole
+            .then_some(Self(number as u64))
+            .ok_or_else(|| format!("{number} must be a whole number from 0"))
+    }
 }
 
 /// At least one curve for each file. A run without a label gets the name of its file.
@@ -81,12 +97,12 @@ pub(super) fn parse(json: &str, name: &str) -> Result<Vec<Curve>, String> {
         why if why.is_eof() => format!("it is cut short, at line {}", why.line()),
         why => foreign(why.to_string()),
     })?;
-    match value["format"].as_u64() {
-        Some(FORMAT) => {}
-        Some(format) => {
+    match Whole::deserialize(&value["format"]) {
+        Ok(Whole(FORMAT)) => {}
+        Ok(Whole(format)) => {
             return Err(format!("it is in format {format}, and this release reads format {FORMAT}"));
         }
-        None => return Err(foreign("it has no whole number for \"format\"".into())),
+        Err(_) => return Err(foreign("it has no whole number for \"format\"".into())),
     }
     // From the text again, since only that gives errors a line.
     serde_json::from_str::<Run>(json).map_err(|why| foreign(why.to_string()))?.curves(name)
@@ -96,8 +112,8 @@ impl Run {
     fn curves(&self, name: &str) -> Result<Vec<Curve>, String> {
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
         // A logarithmic axis has no place for a size of 0.
-        for row in self.results.iter().filter(|row| row.bytes > 0) {
-            row.check().map_err(|flaw| format!("its result for {} bytes has {flaw}", row.bytes))?;
+        for row in self.results.iter().filter(|row| row.bytes.0 > 0) {
+            row.check().map_err(|flaw| format!("its result for {} bytes has {flaw}", row.bytes.0))?;
             groups.entry((&row.data_type, &row.op, row.root)).or_default().push(row);
         }
         if groups.is_empty() {
@@ -111,7 +127,7 @@ impl Run {
         let points = |timing: fn(&Row) -> Option<Timing>| {
             let point = |row: &&Row| {
                 timing(row).map(|it| Point {
-                    bytes: row.bytes,
+                    bytes: row.bytes.0,
                     time_us: it.time_us,
                     busbw_gb_s: it.busbw_gb_s,
                 })
@@ -119,10 +135,10 @@ impl Run {
             rows.iter().filter_map(point).collect()
         };
         let Row { data_type, op, root, .. } = rows[0];
-        let place =
-            self.ranks.first().map(|rank| format!("{} on {}", counted(self.ranks.len(), "rank"), rank.name));
-        let details = [data_type.clone(), op.clone(), root.map(|root| format!("root {root}")), place];
-        let is_wrong = rows.iter().flat_map(|row| row.timings()).any(|timing| timing.wrong > Some(0));
+        let device = self.ranks.first().and_then(|rank| rank.name.as_ref());
+        let place = device.map(|device| format!("{} on {device}", counted(self.ranks.len(), "rank")));
+        let details = [data_type.clone(), op.clone(), root.map(|Whole(root)| format!("root {root}")), place];
+        let is_wrong = rows.iter().flat_map(|row| row.timings()).any(|timing| timing.wrong > Some(Whole(0)));
         let warning = if is_wrong { "WRONG RESULTS: " } else { "" };
         Curve {
             label: format!("{warning}{}", self.label.as_deref().unwrap_or(name)),

@@ -253,3 +253,14 @@ fn pick<T>(text: &str, known: &str, find: impl Fn(&str) -> Option<T>) -> Result<
         name => find(name).map(Pick::One).ok_or_else(|| format!("it must be {known} or all")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_average_picks_its_time() {
+        let times = Average::value_variants().iter().map(|average| average.of([2.0, 1.0, 6.0].into_iter()));
+        assert_eq!(times.collect::<Vec<_>>(), [2.0, 3.0, 1.0, 6.0]);
+    }
+}

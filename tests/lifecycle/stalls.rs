@@ -55,6 +55,29 @@ fn a_rank_that_skips_a_collective_is_named_at_the_deadline() {
 }
 
 #[test]
+fn the_report_gives_each_ranks_host_process_and_last_call_with_equal_states_folded() {
+    for site in Site::BOTH {
+        Job::new(site, 4).env("CONVOKE_TIMEOUT", DEADLINE).run(|me| {
+            me.post(me.rank, std::process::id());
+            let mut rank = join_together(me);
+            rank.sum(TINY).unwrap();
+            if me.rank != 2 {
+                let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+                let [a, b, c, d] = [0, 1, 2, 3].map(|rank| me.fetch(rank));
+                let (last, next) = ("all_reduce(count 7, f32, sum)", "all_reduce(count 131072, f32, sum)");
+                let lines = [
+                    "rank 2 has not arrived after 3 s (CONVOKE_TIMEOUT)".into(),
+                    format!("rank 2: not waiting, last call {last} as call 2 [{host}: process {c}]"),
+                    format!("ranks 0-1, 3: waiting in {next} as call 3 [{host}: process {a}, {b}, {d}]"),
+                ];
+                assert_eq!(rank.sum(LARGE).unwrap_err().to_string(), lines.join("\n  "));
+            }
+            me.meet("done");
+        });
+    }
+}
+
+#[test]
 fn transfers_that_wait_for_one_rank_side_by_side_have_a_deadline() {
     for site in Site::BOTH {
         Job::new(site, 2).env("CONVOKE_TIMEOUT", DEADLINE).run(|me| {

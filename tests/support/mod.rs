@@ -1,6 +1,7 @@
 //! What the test binaries share: skipping, child processes, the stand-in runtime, and outside tools.
 #![allow(dead_code, unused_imports, reason = "each test binary uses its own part")]
 
+mod events;
 mod process;
 mod ranks;
 pub mod stand_in;
@@ -10,6 +11,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
+pub use self::events::Events;
 pub use self::process::{Ended, Process, role, this_test};
 pub use self::ranks::{Seat, in_child, in_processes};
 
