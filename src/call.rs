@@ -89,6 +89,9 @@ pub(crate) struct Call {
 /// The first is the count; the second has the sequence number's low 24 bits above [`Call::shape`].
 pub(crate) type Descriptor = [u64; 2];
 
+/// In the second word of a descriptor that is for reports alone: it has no sequence number.
+const UNNUMBERED: u64 = 1 << 56;
+
 impl Call {
     pub fn new(collective: Collective, count: usize, data_type: DataType) -> Self {
         Self { collective, count, data_type, op: Op::Sum, root: 0, premultiplied: false, biased: false }
@@ -111,6 +114,11 @@ impl Call {
 
     pub fn descriptor(&self, sequence: u32) -> Descriptor {
         [self.count as u64, u64::from(sequence & 0xff_ffff) << 32 | u64::from(self.shape())]
+    }
+
+    /// For [`describe`], where the call's place in the sequence is not known.
+    pub fn unnumbered(&self) -> Descriptor {
+        [self.count as u64, UNNUMBERED | u64::from(self.shape())]
     }
 
     /// The sequence number and call in a descriptor, which may come from a peer.
@@ -152,7 +160,9 @@ impl fmt::Display for Call {
 /// A descriptor in words, such as `all_reduce(count 7, f32, sum) as call 3`.
 pub(crate) fn describe(descriptor: Descriptor) -> String {
     match Call::from_descriptor(descriptor) {
-        Some((_, call)) if call.collective == Collective::Transfer => call.to_string(),
+        Some((_, call)) if call.collective == Collective::Transfer || descriptor[1] & UNNUMBERED != 0 => {
+            call.to_string()
+        }
         Some((sequence, call)) => format!("{call} as call {}", sequence + 1),
         None => "an unreadable call".into(),
     }

@@ -87,11 +87,16 @@ impl Rank {
         }
     }
 
-    /// Refuses a request that cannot run.
+    /// Refuses a request that cannot run, and otherwise keeps it for reports.
     #[inline]
     pub fn admit(&self, request: &Request) -> Result<()> {
         self.status()?;
-        request.check(self.setting.rank, self.setting.topology.ranks())
+        request.check(self.setting.rank, self.setting.topology.ranks())?;
+        // A host rank notes a collective when it starts, with its number. Only a GPU knows those of its calls.
+        if self.device != Device::Host || request.route.is_some() {
+            self.health().note_call(request.call.unnumbered());
+        }
+        Ok(())
     }
 
     /// Makes the route's connections if this is its first use.

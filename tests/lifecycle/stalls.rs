@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use convoke::DataType::F32;
-use convoke::{ErrorKind, Request};
+use convoke::{Device, ErrorKind, Request};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::job::{Job, Player, Site};
@@ -65,9 +65,11 @@ fn the_report_gives_each_ranks_host_process_and_last_call_with_equal_states_fold
                 let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
                 let [a, b, c, d] = [0, 1, 2, 3].map(|rank| me.fetch(rank));
                 let (last, next) = ("all_reduce(count 7, f32, sum)", "all_reduce(count 131072, f32, sum)");
+                // Only a GPU knows how many calls its graphs have made.
+                let number = if me.device == Device::Host { " as call 2" } else { "" };
                 let lines = [
                     "rank 2 has not arrived after 3 s (CONVOKE_TIMEOUT)".into(),
-                    format!("rank 2: not waiting, last call {last} as call 2 [{host}: process {c}]"),
+                    format!("rank 2: not waiting, last call {last}{number} [{host}: process {c}]"),
                     format!("ranks 0-1, 3: waiting in {next} as call 3 [{host}: process {a}, {b}, {d}]"),
                 ];
                 assert_eq!(rank.sum(LARGE).unwrap_err().to_string(), lines.join("\n  "));
