@@ -1,6 +1,8 @@
 //! Calls that succeed: every collective, on layouts and networks of every kind.
 
-use std::time::Instant;
+use std::net::TcpListener;
+use std::process::Command;
+use std::time::{Duration, Instant};
 
 use crate::hosts::{Hosts, Network, alone, on_hosts};
 use crate::job::{self, Job, after};
@@ -11,6 +13,7 @@ on_every_network!(
     every_call_is_right_with_uneven_hosts_in_any_order,
     every_call_is_right_with_gpu_and_host_ranks_together,
     a_split_keeps_the_network_and_outlives_its_parent,
+    all_ranks_get_the_same_bits_and_on_request_those_of_one_host,
     hosts_may_have_ipv6_only,
     a_bridge_with_the_same_address_on_every_host_is_passed_over,
 );
@@ -54,21 +57,40 @@ fn traffic_between_hosts_does_not_grow_with_the_ranks_of_a_host() {
     });
 }
 
-#[test]
-fn all_ranks_get_the_same_bits_and_on_request_those_of_one_host() {
-    on_hosts(3, Network::Tcp, &[], |hosts| {
-        let digest = |layout, reproducible| {
+fn all_ranks_get_the_same_bits_and_on_request_those_of_one_host(network: Network) {
+    on_hosts(3, network, &[], |hosts| {
+        let run = |layout, reproducible| {
             let job = Job::start_with(hosts, layout, "sum-floats", |_, rank| {
                 _ = rank.env("CONVOKE_REPRODUCIBLE", reproducible)
             });
-            let digests: Vec<_> =
-                job.success().iter().map(|output| after("digest: ", output).to_owned()).collect();
+            let outputs = job.success();
+            let digests: Vec<_> = outputs.iter().map(|output| after("digest: ", output)).collect();
             assert!(digests.iter().all(|digest| *digest == digests[0]), "{layout}: {digests:?}");
-            digests[0].clone()
+            (digests[0].to_owned(), outputs)
         };
-        let on_one_host = digest("1 1 1 1 1", "0");
-        assert_ne!(digest("1 2 3g 2 1", "0"), on_one_host, "the data should show the order of addition");
-        assert_eq!(digest("1 2 3g 2 1", "1"), on_one_host);
+        let (on_one_host, _) = run("1 1 1 1 1", "0");
+        for (reproducible, is_same) in [("0", false), ("1", true)] {
+            let (digest, outputs) = run("1 2 3g 2 1", reproducible);
+            network.assert_used(&outputs[0]);
+            assert_eq!(digest == on_one_host, is_same, "with CONVOKE_REPRODUCIBLE={reproducible}");
+        }
+    });
+}
+
+#[test]
+fn ranks_meet_beside_torchruns_store_though_rank_0_comes_last() {
+    on_hosts(1, Network::Tcp, &[], |hosts| {
+        let _store = TcpListener::bind("0.0.0.0:29500").unwrap();
+        let start = |rank, command: &mut Command| {
+            job::place(command, rank, 2);
+            command.env_remove("NCCL_COMM_ID");
+            Process::start(command.env("MASTER_ADDR", "switch").env("MASTER_PORT", "29500"))
+        };
+        let early = start(1, &mut hosts.on(1, &support::this_test("sum 8")));
+        let listeners = || Process::run(&mut hosts.on(1, Command::new("ss").arg("-Htln"))).success();
+        support::wait_until("rank 1 has started", || !listeners().is_empty());
+        let ranks = vec![start(0, &mut support::this_test("sum 8")), early];
+        Job { ranks }.success().iter().for_each(|output| Network::Tcp.assert_used(output));
     });
 }
 
@@ -84,7 +106,9 @@ fn a_job_of_256_processes_on_16_hosts_starts_and_sums() {
         };
         let since = Instant::now();
         Network::Tcp.assert_used(&Job { ranks: (0..256).map(start).collect() }.success()[0]);
-        support::report(format_args!("took {:.1?}", since.elapsed()));
+        let took = since.elapsed();
+        support::report(format_args!("took {took:.1?}"));
+        assert!(cfg!(debug_assertions) || took < Duration::from_secs(10), "an optimised build promises 10 s");
     });
 }
 

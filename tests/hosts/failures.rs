@@ -35,8 +35,15 @@ fn a_killed_rank_is_named_on_every_survivor(network: Network) {
 }
 
 fn a_cut_link_is_an_error_on_both_sides(network: Network) {
-    // Over TCP without a deadline, which takes longest; the wait is the same on every network.
-    let timeout = matches!(network, Network::Fabric(_)).then_some(8);
+    cut_a_link(network, None);
+}
+
+#[test]
+fn a_cut_link_is_an_error_at_a_shorter_deadline() {
+    cut_a_link(Network::Tcp, Some(5));
+}
+
+fn cut_a_link(network: Network, timeout: Option<u64>) {
     on_hosts(3, network, &[], |hosts| {
         let mut job = start_running(hosts, "1 2g 3", timeout);
         hosts.cut(3);

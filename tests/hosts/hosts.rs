@@ -66,7 +66,8 @@ fn run_on_switch(count: usize, network: Network, options: &[&str]) -> Option<()>
     command.args(options).args(["--on-switch", &count.to_string()]).env_remove("FI_PROVIDER");
     if let Network::Fabric(provider) = network {
         libfabric()?;
-        command.env("FI_PROVIDER", provider);
+        // With its own default, every rank would spend most of a test on filling buffers.
+        command.env("FI_PROVIDER", provider).env("FI_OFI_RXM_MSG_RX_SIZE", "128");
     } else {
         command.env("NCCL_IB_DISABLE", "1");
     }
