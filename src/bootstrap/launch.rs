@@ -18,6 +18,7 @@ pub(crate) struct Launch {
     pub local_rank: usize,
     /// The same on every rank, and good for one communicator after another.
     pub id: UniqueId,
+    #[cfg_attr(not(feature = "programs"), allow(dead_code, reason = "only the programs show it"))]
     pub launcher: &'static str,
 }
 

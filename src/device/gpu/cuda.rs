@@ -125,6 +125,7 @@ impl Cuda {
     }
 
     /// The major and minor version.
+    #[cfg_attr(not(feature = "programs"), allow(dead_code, reason = "only the programs show it"))]
     pub fn release(&self) -> Outcome<(c_int, c_int)> {
         // SAFETY: the version is an `int`.
         let version = fetch(|version| unsafe { self.version(version) })?;

@@ -21,6 +21,8 @@ mod queue;
 mod runtime;
 mod search;
 mod stream;
+#[cfg(feature = "programs")]
+mod survey;
 mod table;
 #[cfg(all(test, not(feature = "hip-sys")))]
 mod tests;
@@ -35,9 +37,10 @@ use parking_lot::Mutex;
 pub(crate) use self::activity::Activity;
 pub use self::buffer::DeviceBuffer;
 use self::context::Context;
+#[cfg(feature = "programs")]
 pub(crate) use self::graph::Capture;
 pub use self::graph::Graph;
-pub(crate) use self::info::{Identity, Info, Survey};
+pub(crate) use self::info::{Identity, Info};
 pub(crate) use self::mapping::IpcHandle;
 pub(crate) use self::memory::{Coherence, Memory};
 pub(crate) use self::peer::Reach;
@@ -45,6 +48,8 @@ pub(crate) use self::queue::{Event, RawStream};
 use self::queue::{OwnedStream, Priority};
 pub(crate) use self::runtime::{Runtime, Vendor};
 pub use self::stream::Stream;
+#[cfg(feature = "programs")]
+pub(crate) use self::survey::Survey;
 use self::table::{Handle, Outcome, call, fetch};
 use super::{Device, MemoryInfo};
 use crate::error::{Error, Result, error};
