@@ -1,9 +1,6 @@
-// `convoke_collective`: finds this block's task and lane, and runs the schedule.
+// `convoke_collective`: runs this block's lane of a schedule on the slots or the mapped wire.
 #pragma once
 #include "mapped.h"
-
-// Reads a field of the task at word `at`. Only indexing keeps the arguments out of local memory.
-#define TASK_WORD(field) arguments.word[at + __builtin_offsetof(Task, field) / 8]
 
 DEVICE u64 load_element(const u8* at, Type type) {
   u64 bits;
@@ -11,83 +8,88 @@ DEVICE u64 load_element(const u8* at, Type type) {
   return bits;
 }
 
-// Fills the block's shared memory with one trip to device memory. Returns the lane's number.
-DEVICE u32 load_lane(Lane& lane, const Arguments& arguments) {
-  u32 index = block_index(), at = 0;
-  for (u32 lanes; lanes = TASK_WORD(lanes) >> 32, index >= lanes; index -= lanes) at += (u32)TASK_WORD(words);
-  u32 threads = TASK_WORD(threads) >> 32, link_count = (u32)TASK_WORD(link_count);
-
-  const u64* links = (const u64*)((const Link*)TASK_WORD(links) + index * link_count);
-  ROLLED for (u32 i = thread_index(); i < link_count * sizeof(Link) / 8; i += threads) ((u64*)lane.links)[i] = links[i];
-  // The other two jobs go to the block's far end, so that all three overlap.
-  u32 from_end = threads - 1 - thread_index();
-  if (from_end == threads / 2) {
-    State* state = (State*)TASK_WORD(state);
-    u64 sequence = state->sequence[index];
-    lane.failed[0] = 0;
-    lane.failed[1] = load_relaxed(&state->closed) != 0;
-    lane.caller = {state, (Status*)TASK_WORD(status), {TASK_WORD(count), (sequence & 0xffffff) << 32 | (u32)TASK_WORD(shape)}};
-    state->sequence[index] = sequence + 1;
-  }
-  ROLLED for (u32 i = from_end; i < (u32)TASK_WORD(words); i += threads) lane.words[i] = arguments.word[at + i];
+// Copies a task with its program, the part's words `from` up to `to`, to shared memory. Ends with a barrier.
+DEVICE void load_task(Lane& lane, const Part& part, u32 from, u32 to) {
+  // A warp reads arguments one address at a time, so each takes few. The first ones are busy with the links.
+  u32 threads = HEAD(part, threads), me = threads - 1 - thread_index();
+  if (me % 8 == 0) ROLLED for (u32 i = me / 8; from + i < to; i += threads / 8) lane.words[i] = part.word(from + i);
   block_barrier();
-  return index;
 }
 
-// Every thread that reads these before the next barrier writes them too, with the same values.
-DEVICE void enter_slice(Lane& lane, u32 index, u64 done) {
+// Fills the block's shared memory with one trip to device memory.
+DEVICE void load_lane(Lane& lane, const Part& part) {
+  u32 threads = HEAD(part, threads);
+  if (thread_index() == threads / 2) {
+    State* state = HEAD(part, state);
+    u64 calls = state->lanes[part.lane].calls;
+    lane.failed[1] = load_relaxed(&state->closed) != 0;
+    lane.failed[0] = lane.declined = 0;
+    lane.caller = part.caller(calls);
+  }
+  ROLLED for (u32 i = thread_index(); i < HEAD(part, link_count) * sizeof(Link) / 8; i += threads)
+    ((u64*)lane.links)[i] = ((const u64*)part.links())[i];
+  load_task(lane, part, 0, FIELD(part, Task, fallback_word));
+}
+
+// Readies the bases of the rank's own memory. The block's last thread does it, while the first ones wait.
+DEVICE void open_buffers(Lane& lane, u32 index, Slice slice) {
   const Task& task = lane.task;
-  if (thread_index() != 0 && thread_index() >= task.link_count) return;
-  u64 offset = index * task.share_bytes + done;
-  u64 left = offset < task.chunk_bytes ? lesser(task.share_bytes - done, task.chunk_bytes - offset) : 0;
-  lane.offset = offset;
-  lane.bytes = lesser<u64>(left, task.slice_bytes);
-  if (thread_index() != 0) return;
-  UNROLLED for (u32 i = 0; i < kScratchBase; i++) lane.bases[i] = {task.buffers[i] + offset, task.chunk_bytes};
-  lane.bases[kScratchBase] = {task.scratch + (u64)index * task.scratch_bytes, position_bytes(lane)};
+  if (thread_index() != task.head.threads - 1) return;
+  lane.bases[0] = {task.head.input + slice.offset, task.head.chunk_bytes};
+  lane.bases[1] = {task.head.output + slice.offset, task.head.chunk_bytes};
+  lane.bases[2] = {task.bias + slice.offset, task.head.chunk_bytes};
+  lane.bases[kScratchBase] = {task.scratch + (u64)index * task.scratch_bytes, slice.stride()};
+  lane.skew.any = 0;
 }
 
-DEVICE bool run_round(Lane& lane, Round round) {
-  bool mapped = lane.task.wire == kMapped;
-  bool ok = together<0>(lane, mapped ? open_mapping(lane) : open_fifos(lane, round));
-  u32 stride = position_bytes(lane);  // a faster thread may be in the next slice by the time it is needed
-  if (ok) ok = together<1>(lane, (lane.task.wire != kFlagged || check_descriptors(lane, round)) && run_steps(lane, round));
+DEVICE bool run_round(Lane& lane, u32 index, Round round, Slice slice) {
+  bool mapped = lane.task.mapped;
+  open_buffers(lane, index, slice);
+  bool ok = together<0>(lane, mapped ? open_mapping(lane, slice) : open_fifos(lane, round, slice));
+  if (ok && round.steps() && !(mapped && lane.declined)) {
+    resolve(lane, round);
+    run_steps(lane, round, slice);
+  }
+  block_barrier();
   if (!mapped) {
-    if (ok) close_fifos(lane, round, stride);
+    if (ok) close_fifos(lane, round, slice);
     return ok;
   }
-  bool closed = close_mapping(lane, ok);
-  if (ok && together<0>(lane, closed) && together<1>(lane, true)) return true;
+  if (together<1>(lane, close_mapping(lane, ok))) return true;
   if (thread_index() == 0) await_verdict(lane);
   return false;
 }
 
-DEVICE void run_lane(Lane& lane, u32 index) {
+// Runs the task in shared memory: every round, once per slice. Returns false if the call has failed.
+DEVICE bool run_task(Lane& lane, u32 index) {
   Task& task = lane.task;
-  if (task.scalar_is_address && thread_index() == 0) task.scalar = load_element((u8*)task.scalar, Type(task.shape >> 4 & 15));
-  const u32* program = task.program ? task.program : (const u32*)(&task + 1);
+  const Head& head = task.head;
+  if (task.scalar_is_address && thread_index() == 0)
+    task.scalar = load_element((const u8*)task.scalar, Type(head.shape >> 4 & 15));
   u64 done = 0;
   do {
-    enter_slice(lane, index, done);
-    for (Round round = {program}; round.words < program + task.program_words; round.words += round.length())
-      if (!run_round(lane, round)) return;
-  } while ((done += task.slice_bytes) < task.share_bytes);
-
-  // Lanes that sat this call out count it too, so that all of a rank's lanes give a call the same number.
-  if (index == 0) {
-    u64 next = (lane.caller.descriptor.second >> 32) + 1;
-    ROLLED for (u32 i = task.lanes + thread_index(); i < kMaxLanes; i += task.threads) task.state->sequence[i] = next;
-  }
-  FOR_MY_LINKS(i) {
-    Link& kept = task.links[index * task.link_count + i];
-    kept.sent = lane.links[i].sent, kept.received = lane.links[i].received, kept.credit = lane.links[i].credit;
-  }
+    u64 offset = index * head.share_bytes + done;
+    u64 left = offset < head.chunk_bytes ? lesser(head.share_bytes - done, head.chunk_bytes - offset) : 0;
+    Slice slice = {offset, (u32)lesser<u64>(left, task.slice_bytes)};
+    const u32* program = task.program ? task.program : (const u32*)(&task + 1);
+    for (Round round = {program, head.link_count}; round.words < program + task.program_words; round.words = round.end())
+      if (!run_round(lane, index, round, slice)) return false;
+  } while ((done += task.slice_bytes) < head.share_bytes && !(task.mapped && lane.declined));
+  return true;
 }
 
 DEVICE void run_collective(Lane& lane, const Arguments& arguments) {
-  u32 index = load_lane(lane, arguments);
-  if (!lane.failed[1]) run_lane(lane, index);
-  if (!lane.task.counted) return;
-  block_barrier();
-  if (thread_index() == 0) count_finished(lane.task.state);
+  Part part = Part::find(arguments);
+  load_lane(lane, part);
+  if (lane.failed[1]) return part.leave();
+  if (thread_index() >= HEAD(part, threads) - 32) part.count_call(lane.caller.descriptor.second >> 32, thread_index() % 32, 32);
+  while (run_task(lane, part.lane)) {
+    if (!(lane.task.mapped && lane.declined)) {
+      FOR_MY_LINKS(i) keep_counters(part.links()[i], lane.links[i]);
+      break;
+    }
+    block_barrier();
+    load_task(lane, part, FIELD(part, Task, fallback_word), HEAD(part, words));
+  }
+  part.leave();
 }

@@ -1,117 +1,214 @@
-// One step on the flagged wire. A line is two 8-byte words, each 4 bytes of data under a flag; a word is
-// stored at once, so data that shows its flag needs no fence.
+// `convoke_flagged`: a small collective, in as few instructions as will do. A lone warp runs about 400 of
+// them in a microsecond, so the host has decoded the schedule, and no thread hands anything to another.
+//
+// A line is two 8-byte words, each 4 bytes of data under a flag. A word is stored at once, so data that shows
+// its flag needs no fence. A port has room for the lines of two calls, which take turns. In every call the
+// first warp trades headers with all peers. That checks their descriptors, and shows that they have left the
+// call before, so the next call's lines are free without any credit.
 #pragma once
-#include "link.h"
-#include "step.h"
+#include "number.h"
+#include "part.h"
 
-// What a flagged step needs to know of the round's links, by base.
-struct Flags {
-  const Caller& caller;
-  const Link* links;
+#define TASK(part, field) FIELD(part, FlaggedTask, field)
+#define ENTRY_OF(part, list, index) (part).word(__builtin_offsetof(FlaggedTask, list) / 8 + (index))
 
-  METHOD const Link& link(u32 base) const { return links[(base - kFirstLinkBase) / 2]; }
+// The data of a line.
+struct Eight {
+  u32 word[2];
+
+  DEVICE Eight of(Pair line) { return {{(u32)line.first, (u32)line.second}}; }
+  template <class N> METHOD typename N::Wide element(u32 index) const { return extract<N>(word, index); }
 };
 
-// Up to 8 bytes of a buffer, at any address.
-DEVICE u64 load_bytes(const u8* at, u32 bytes) {
-  if (bytes >= 8 && (u64)at % 4 == 0) return (u64)load<u32>(at + 4) << 32 | load<u32>(at);
+OUTLINED u64 load_ragged(const u8* at, u32 bytes) {
   u64 word = 0;
   UNROLLED for (u32 i = 0; i < 8; i++) word |= i < bytes ? (u64)at[i] << 8 * i : 0;
   return word;
 }
 
-DEVICE void store_bytes(u8* at, u32 bytes, u64 word) {
-  if (bytes >= 8 && (u64)at % 8 == 0) return store(at, word);
-  ROLLED for (u32 i = 0; i < lesser(bytes, 8u); i++) at[i] = word >> 8 * i;
+OUTLINED void store_ragged(u8* at, u32 bytes, u64 word) {
+  UNROLLED for (u32 i = 0; i < 8; i++) if (i < bytes) at[i] = word >> 8 * i;
 }
 
-// The sums of one line, whatever its type. With this the polling code stands once, not once per type.
-struct LineSums {
-  u32 raw[8];
+// One lane's call. `at` is always a multiple of 8 within the lane's share of a chunk.
+struct Burst {
+  Part part;
+  Caller caller;
+  u32 turn;  // the lane's flagged calls before this one
 
-  template <class N> using Sums = typename N::Wide[8 / sizeof(typename N::Bits)];
+  // Never zero. It wraps after a few calls, so that every test crosses a wrap.
+  METHOD u32 flag() const { return (turn - 32) | 1u << 31; }
 
-  template <class N> METHOD void get(Sums<N>& sums) const {
-    if constexpr (sizeof sums[0] == 8) sums[0] = bit_cast<typename N::Wide>((u64)raw[1] << 32 | raw[0]);
-    else UNROLLED for (u32 i = 0; i < sizeof sums / 4; i++) sums[i] = bit_cast<typename N::Wide>(raw[i]);
+  // The lines of each turn are wiped twice per wrap, so that no stale flag survives to come round again.
+  METHOD bool wipes() const { return (turn - 40) % (1u << 30) < 2; }
+
+  METHOD u32 lines() const { return turn % 2 * TASK(part, line_bytes); }
+  METHOD u32 line(u32 at) const { return part.lane * TASK(part, port_bytes) + lines() + 2 * at; }
+  METHOD u32 stale(Pair line) const { return ((u32)(line.first >> 32) ^ flag()) | ((u32)(line.second >> 32) ^ flag()); }
+
+  METHOD void send(u64 address, u32 at, Eight data) const {
+    u64 fresh = (u64)flag() << 32;
+    store_pair((u64*)(address + line(at)), {fresh | data.word[0], fresh | data.word[1]});
   }
 
-  template <class N> METHOD void set(const Sums<N>& sums) {
-    if constexpr (sizeof sums[0] == 8) raw[0] = (u32)bit_cast<u64>(sums[0]), raw[1] = bit_cast<u64>(sums[0]) >> 32;
-    else UNROLLED for (u32 i = 0; i < sizeof sums / 4; i++) raw[i] = bit_cast<u32>(sums[i]);
+  METHOD u32 offset(u32 chunk, u32 at) const {
+    return chunk * (u32)HEAD(part, chunk_bytes) + part.lane * (u32)HEAD(part, share_bytes) + at;
   }
 
-  template <class N> METHOD void add(u64 data, bool first, const Arithmetic& how) {
-    u32 words[2] = {(u32)data, (u32)(data >> 32)};
-    Sums<N> sums, next;
-    UNROLLED for (u32 i = 0; i < sizeof next / sizeof *next; i++) next[i] = extract<N>(words, i);
-    if (first) return set<N>(next);
-    get<N>(sums);
-    fold<N>(sums, next, how);
-    set<N>(sums);
+  // The bytes of the share from `at` on, which may be fewer than none.
+  METHOD int left(u32 chunk, u32 at) const {
+    u32 end = lesser((chunk + 1) * (u32)HEAD(part, chunk_bytes), (u32)HEAD(part, total_bytes));
+    return lesser<int>(end - offset(chunk, at), (u32)HEAD(part, share_bytes) - at);
   }
 
-  template <class N> METHOD u64 result(const Arithmetic& how) const {
-    u32 words[2] = {};
-    Sums<N> sums;
-    get<N>(sums);
-    finish<N>(sums, how);
-    UNROLLED for (u32 i = 0; i < sizeof sums / sizeof *sums; i++) insert<N>(words, i, sums[i]);
-    return (u64)words[1] << 32 | words[0];
+  METHOD Eight read(u32 chunk, u32 at, u32 bytes) const {
+    const u8* from = HEAD(part, input) + offset(chunk, at);
+    return bit_cast<Eight>(bytes >= 8 && (u64)from % 8 == 0 ? *(const u64*)from : load_ragged(from, bytes));
+  }
+
+  METHOD void write(u32 chunk, u32 at, u32 bytes, Eight data) const {
+    u8* to = HEAD(part, output) + offset(chunk, at);
+    if (bytes >= 8 && (u64)to % 8 == 0) *(u64*)to = bit_cast<u64>(data);
+    else store_ragged(to, bytes, bit_cast<u64>(data));
   }
 };
 
-constexpr u32 kPolled = 8;
+// Every line of `count` messages, each on one of the threads behind the first warp.
+#define FOR_LINES(part, count) \
+  ROLLED for (u32 item = thread_index() - 32; item >> TASK(part, shift) < (count); item += HEAD(part, threads) - 32)
 
-// Waits for line `at / 8` of up to `kPolled` sources together, so that their latencies overlap.
-DEVICE bool poll_lines(const Step& step, const Flags& flags, u32 first, u32 at, u64 (&data)[kPolled]) {
-  for (Patience patience(flags.caller);;) {
-    Pair line[kPolled] = {};
-    UNROLLED for (u32 i = 0; i < kPolled; i++) {
-      if (first + i >= step.sources) break;
-      if (step.base(first + i) >= kFirstLinkBase) line[i] = load_pair((u64*)(step.address(first + i) + 2 * at));
+struct Move {
+  u64 address;
+  u32 other, chunk, at;
+
+  DEVICE Move of(u64 entry, u32 item, u32 shift) {
+    return {entry << 8 >> 8, (u32)(entry >> 56) & 15, (u32)(entry >> 60), (item & ((1u << shift) - 1)) * 8};
+  }
+};
+
+DEVICE void push(const Burst& burst) {
+  const Part& part = burst.part;
+  FOR_LINES(part, TASK(part, pushes)) {
+    Move move = Move::of(ENTRY_OF(part, push, item >> TASK(part, shift)), item, TASK(part, shift));
+    int bytes = burst.left(move.chunk, move.at);
+    if (bytes <= 0) continue;
+    Eight data = burst.read(move.chunk, move.at, bytes);
+    if (move.address) burst.send(move.address, move.at, data);
+    else burst.write(move.other, move.at, bytes, data);
+  }
+}
+
+template <class N> DEVICE Eight reduce_line(Eight (&data)[kMaxFlaggedRanks], u32 ranks, const Arithmetic& how) {
+  constexpr u32 kCount = 8 / sizeof(typename N::Bits);
+  typename N::Wide sums[kCount];
+  begin<N>(sums, data[0]);
+  if (!N::kInteger && (kCount == 2 || kCount == 4) && how.op == kSum) {
+    UNROLLED for (u32 i = 1; i < kMaxFlaggedRanks; i++) if (i < ranks) fold<N>(sums, data[i], {how.type, kSum, 0});
+  } else {
+    ROLLED for (u32 rank = 1; rank < ranks; rank++) {
+      // Registers cannot be indexed, so the next source moves to the front.
+      UNROLLED for (u32 i = 1; i < kMaxFlaggedRanks; i++) data[i - 1] = data[i];
+      fold<N>(sums, data[0], how);
     }
-    u32 late = 0;
-    UNROLLED for (u32 i = 0; i < kPolled; i++) {
-      if (first + i >= step.sources) break;
-      u32 base = step.base(first + i);
-      if (base < kFirstLinkBase) continue;
-      u32 wanted = flag(flags.link(base).received);
-      if (line[i].first >> 32 != wanted || line[i].second >> 32 != wanted) late = base;
-      data[i] = line[i].second << 32 | (u32)line[i].first;
-    }
-    if (!late) return true;
-    if (!patience.lasts(flags.link(late).peer)) return false;
+  }
+  average<N>(sums, how);
+  Eight result = {};
+  UNROLLED for (u32 i = 0; i < kCount; i++) insert<N>(result.word, i, sums[i]);
+  return result;
+}
+
+// Reads `Count` sources, all at once so that their latencies overlap.
+template <u32 Count> DEVICE bool poll_sources(const Burst& burst, u32 at, Eight (&data)[kMaxFlaggedRanks]) {
+  const Part& part = burst.part;
+  for (Patience patience(burst.caller);;) {
+    u32 line_at = burst.line(at), stale[Count], any = 0;
+    Pair lines[Count];
+    UNROLLED for (u32 i = 0; i < Count; i++) lines[i] = load_pair((const u64*)(ENTRY_OF(part, source, i) + line_at));
+    UNROLLED for (u32 i = 0; i < Count; i++) data[i] = Eight::of(lines[i]), any |= stale[i] = burst.stale(lines[i]);
+    if (!any) return true;
+    if (patience.spins()) continue;
+    u32 late = TASK(part, rank) == 0;
+    UNROLLED for (u32 i = 0; i < Count; i++) late = stale[i] && i < HEAD(part, ranks) && i != TASK(part, rank) ? i : late;
+    if (!patience.looks(late)) return false;
   }
 }
 
 // Returns false if the call has failed; it then sends nothing that it could not compute.
-DEVICE bool run_flagged(const Step& step, const Arithmetic& how, u32 bytes, Crew crew, const Flags& flags) {
-  bool copies = only_copies(step, how);
-  ROLLED for (u32 at = crew.member * 8; at < bytes; at += crew.size * 8) {
-    LineSums sums = {};
-    u64 data[kPolled] = {}, word = 0;
-    ROLLED for (u32 source = 0; source < step.sources; source++) {
-      bool local = step.base(source) < kFirstLinkBase;
-      if (local) word = load_bytes(step.address(source) + at, bytes - at);
-      if (source % kPolled == 0 && !(local && copies) && !poll_lines(step, flags, source, at, data)) return false;
-      if (!local) word = data[0];
-      if (copies) break;
-      FOR_NUMBER(how.type, sums.add<N>(word, source == 0, how))
-      // Registers cannot be indexed, so the next source moves to the front.
-      UNROLLED for (u32 i = 1; i < kPolled; i++) data[i - 1] = data[i];
-    }
-    if (!copies) FOR_NUMBER(how.type, word = sums.result<N>(how))
-    ROLLED for (u32 target = step.sources; target < step.sources + step.targets; target++) {
-      u32 base = step.base(target);
-      if (base < kFirstLinkBase) {
-        store_bytes(step.address(target) + at, bytes - at, word);
-      } else {
-        // The round's header has gone ahead, so this is the last message sent.
-        u64 above = (u64)flag(flags.link(base).sent - 1) << 32;
-        store_pair((u64*)(step.address(target) + 2 * at), {above | (u32)word, above | word >> 32});
-      }
-    }
+DEVICE bool reduce(const Burst& burst) {
+  const Part& part = burst.part;
+  FOR_LINES(part, TASK(part, reduces)) {
+    u32 at = item * 8;
+    int bytes = burst.left(TASK(part, input_chunk), at);
+    if (bytes <= 0) break;
+    Eight result = burst.read(TASK(part, input_chunk), at, bytes), data[kMaxFlaggedRanks] = {};
+    u32 ranks = HEAD(part, ranks);
+    bool arrived = ranks <= 2   ? poll_sources<2>(burst, at, data)
+                   : ranks <= 4 ? poll_sources<4>(burst, at, data)
+                                : poll_sources<8>(burst, at, data);
+    if (!arrived) return false;
+    UNROLLED for (u32 i = 0; i < kMaxFlaggedRanks; i++) data[i] = i == TASK(part, rank) ? result : data[i];
+    Arithmetic how = arithmetic(HEAD(part, shape), ranks, kComplete);
+    if (how.type == kF32) result = reduce_line<Native<u32, float>>(data, ranks, how);
+    else FOR_NUMBER(how.type, result = reduce_line<N>(data, ranks, how))
+    ROLLED for (u32 i = 0; i < TASK(part, forwards); i++) burst.send(ENTRY_OF(part, forward, i), at, result);
+    burst.write(TASK(part, output_chunk), at, bytes, result);
   }
   return true;
+}
+
+DEVICE void pull(const Burst& burst) {
+  const Part& part = burst.part;
+  FOR_LINES(part, TASK(part, pulls)) {
+    Move move = Move::of(ENTRY_OF(part, pull, item >> TASK(part, shift)), item, TASK(part, shift));
+    int bytes = burst.left(move.chunk, move.at);
+    if (bytes <= 0) continue;
+    const u64* address = (const u64*)(move.address + burst.line(move.at));
+    Pair line;
+    for (Patience patience(burst.caller); line = load_pair(address), burst.stale(line);)
+      if (!patience.lasts(move.other)) return;
+    burst.write(move.chunk, move.at, bytes, Eight::of(line));
+  }
+}
+
+// The peer's next lines here follow our next call's header, which follows this kernel's end.
+OUTLINED void wipe(const Link* links, u32 link_count, u32 from, u32 bytes, u32 threads) {
+  ROLLED for (u32 i = 0; i < link_count; i++) {
+    u8* lines = links[i].mine + kDataAt + links[i].depth * links[i].slot_bytes + from;
+    ROLLED for (u32 at = thread_index() * 16; at < bytes; at += threads * 16) store_pair((u64*)(lines + at), {});
+  }
+  fence_release();
+}
+
+DEVICE void run_flagged(const Arguments& arguments) {
+  Part part = Part::find(arguments);
+  State* state = HEAD(part, state);
+  // Each of the first threads minds a link.
+  bool minds_link = thread_index() < HEAD(part, link_count);
+  Link link = {};
+  if (minds_link) link = part.links()[thread_index()];
+  Pair counters = load_pair(&state->lanes[part.lane].calls);
+  bool open = !load_relaxed(&state->closed);
+  Burst burst = {part, part.caller(counters.first), (u32)counters.second};
+
+  if (open && thread_index() >= 32) push(burst);
+  minds_link = minds_link && open && await(burst.caller, link, true, kCells - 1, false);
+  if (minds_link) post(link, {burst.caller.descriptor, {}});
+  // In place, what follows writes what the pushes read.
+  block_barrier();
+  if (open && thread_index() < 32) {
+    part.count_call(counters.first, thread_index(), 32);
+    if (thread_index() == 0) state->lanes[part.lane].flagged = burst.turn + 1;
+    if (minds_link && await(burst.caller, link, false, 0, true)) {
+      consume(link);
+      keep_counters(part.links()[thread_index()], link);
+    }
+  } else if (open && reduce(burst)) {
+    pull(burst);
+  }
+
+  if (burst.wipes()) {
+    block_barrier();
+    if (open) wipe(part.links(), HEAD(part, link_count), burst.lines(), TASK(part, line_bytes), HEAD(part, threads));
+  }
+  part.leave();
 }

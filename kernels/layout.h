@@ -8,10 +8,10 @@ constexpr u32 kWithdrawnAt = 64;  // nonzero once the peer's buffers are off lim
 constexpr u32 kCellsAt = 128;     // the headers of messages
 constexpr u32 kCells = 8;
 constexpr u32 kCellBytes = 128;
-constexpr u32 kDataAt = kCellsAt + kCells * kCellBytes;  // the slots, then the flagged lines
+constexpr u32 kDataAt = kCellsAt + kCells * kCellBytes;  // the slots, then the flagged lines of two calls
 
 // src/status.rs
-constexpr u64 kStop = 1, kAbandon = 2;
+constexpr u32 kStop = 1, kAbandon = 2;
 struct Record { u64 beat, ended, call[2]; };
 struct Status { u64 abort, faulted, mine[2], theirs[2], waited, spare; };  // then a Record per rank
 
@@ -26,7 +26,7 @@ struct Arguments { alignas(16) u64 word[kArgumentWords]; };
 struct State {
   u64 finished;  // blocks of counted launches that have ended
   u64 closed;    // nonzero after a failure or the end: kernels return at once, and touch nothing else
-  u64 sequence[kMaxLanes];
+  struct { u64 calls, flagged; } lanes[kMaxLanes];  // collectives so far; those of this lane's lines
 };
 
 // One lane's pair of FIFOs with one peer. A route's link uses only one of the two.
@@ -36,39 +36,66 @@ struct alignas(16) Link {
   u64 sent, received;
   u64 credit;  // as last read from our port
   u32* flush;  // a register to write between data and its flag, or null
-  u32 peer, depth, slot_bytes, line_bytes;
+  u32 peer, depth, slot_bytes, spare;
 };
 
-enum Wire : u32 { kFlagged, kSlots, kMapped };
 enum Action : u32 { kCombine, kComplete, kScale, kAdd };
 enum Type : u32 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBf16, kF8E4M3, kF8E5M2 };
 enum Op : u32 { kSum, kProd, kMax, kMin, kAvg, kAnd, kOr, kXor };
 
-// One rank's part in a launch of `convoke_collective`. Its program follows it, then the next task.
-//
-// A program is rounds of 32-bit words:
-//   round     its length, its steps, a word per link, each step's offset in the round, the steps
-//   link      (low half) 1 if a message comes in; (high half) 1 + the positions of the one going out
-//   step      its chunk; sources | targets << 12 | action << 24; the operands
-//   operand   base | index << 16: the address is the base's start + index * the base's stride
-struct Task {
-  u32 words, lanes;  // 64-bit words to the next task; blocks
+// What one rank's part in the launch of a collective starts with. A launch has one part for each rank that a
+// group has put on its stream.
+struct Head {
+  u32 words, lanes;  // 64-bit words to the next rank's part; blocks
   State* state;
   Link* links;  // by lane, then link
-  u32 link_count, threads;
+  u16 link_count, counted;  // whether blocks count themselves out
+  u32 threads;
   Status* status;
-  u8* buffers[3];  // input, output, bias
-  u8* scratch;
-  const u32* program;  // null when it follows the task
-  u64 scalar;          // an element, or its address
   u64 count;
-  u64 total_bytes, chunk_bytes, share_bytes;
-  u32 slice_bytes, scratch_bytes;
   u32 shape, ranks;
-  u32 program_words, wire;
-  u32 counted, scalar_is_address;
+  u8 *input, *output;
+  u64 total_bytes, chunk_bytes, share_bytes;
 };
-constexpr u32 kScratchBase = 3, kFirstLinkBase = 4;  // then two bases per link: incoming, outgoing
+
+// For `convoke_flagged`: a schedule, sorted into pushes, at most one reduction, and pulls. An address is that
+// of a message's lines in lane 0.
+//   push   an address, or 0 for the own output | that output's chunk << 56 | the input's chunk << 60
+//   pull   an address | the peer << 56 | the output's chunk << 60
+// Sources are by rank. The own place, and those past the last rank, repeat a peer's address.
+constexpr u32 kMaxFlaggedRanks = 8;
+struct FlaggedTask {
+  Head head;
+  u32 port_bytes, line_bytes;  // from lane to lane, and from one call's lines to the next call's
+  u8 pushes, reduces, forwards, pulls;
+  u8 rank, input_chunk, output_chunk;  // of the reduction
+  u8 shift;                            // a share has at most 2^shift lines
+  u64 push[kMaxFlaggedRanks], source[kMaxFlaggedRanks], forward[kMaxFlaggedRanks], pull[kMaxFlaggedRanks];
+};
+
+// For `convoke_collective`. Its program follows it unless it is in pinned memory, and is rounds of 32-bit words:
+//   round     steps | operands << 16; its crews; a word per link; two words per step; the operands
+//   crews     how many | warps in each << 8 | 2^15 / warps, rounded up << 16
+//   link      `Duty` bits | the positions of the outgoing message << 16
+//   step      chunk | its first operand << 16; sources | targets << 12 | action << 24
+//   operand   base | index << 16: the address is the base's start + index * the base's stride
+// A round with more than `kMaxOperands` is cut into several, of which the first waits and the last posts.
+constexpr u32 kMaxOperands = 512;
+constexpr u32 kScratchBase = 3, kFirstLinkBase = 4;  // input, output, bias, scratch; then in and out of each link
+enum Duty : u32 { kAwaitMessage = 1, kAwaitRoom = 2, kConsume = 4, kPost = 8 };
+struct Task {
+  Head head;
+  const u32* program;  // or null
+  u8 *bias, *scratch;
+  u64 scalar;  // an element, or its address
+  u32 slice_bytes, scratch_bytes;
+  u32 program_words;
+  u16 scalar_is_address, mapped;
+  // On the mapped wire: by link, what to add to the input's and the output's address for that peer, or null.
+  const u64* shifts[2];
+  // Whether peers cannot reach these buffers; and where the task is that runs if any rank says so.
+  u32 declines, fallback_word;  // which is the part's end if there is none
+};
 
 // One send or receive in a launch of `convoke_transfer`, behind a `Transfers`.
 struct Transfer {
@@ -82,4 +109,5 @@ struct Transfer {
 };
 struct Transfers { u32 count, blocks, threads, counted; };
 
-static_assert(sizeof(Link) == 64 && sizeof(Task) == 152 && sizeof(Transfer) == 48);
+static_assert(sizeof(State) == 1040 && sizeof(Link) == 64 && sizeof(Head) == 96);
+static_assert(sizeof(FlaggedTask) == 368 && sizeof(Task) == 168 && sizeof(Transfer) == 48);

@@ -9,47 +9,60 @@ struct Caller {
   Pair descriptor;
 };
 
-// One thread's wait. Now and then it tells the service proxy whom it waits for, and looks for an abort.
+constexpr u32 kNobody = ~0u;
+
+DEVICE Record* record_of(Status* status, u32 peer) { return (Record*)(status + 1) + peer; }
+
+// Says that a wait is over. Threads share a record with no atomics, so each checks what it wrote.
+OUTLINED void end_wait(Status* status, u32 peer) {
+  Record* record = record_of(status, peer);
+  for (u64 beat; beat = load_relaxed(&record->beat), beat != load_relaxed(&record->ended); fence_full())
+    store_relaxed(&record->ended, beat);
+}
+
+// Tells the service proxy that a call still waits for `peer`, unless an abort of `level` or more ends it.
+OUTLINED bool report_wait(State* state, Status* status, u64 count, u64 shape, u32 peer, u32 level) {
+  if (level == kStop && load_relaxed(&state->closed)) return false;
+  if (load_relaxed(&status->abort) >= level) {
+    store_relaxed(&state->closed, 1);
+    return false;
+  }
+  Record* record = record_of(status, peer);
+  store_pair(record->call, {count, shape});
+  u64 beat = load_relaxed(&record->beat);
+  fence_release();  // pairs with the service proxy's acquiring load of the beat
+  store_relaxed(&record->beat, beat + 1);
+  store_relaxed(&status->waited, 1);
+  return true;
+}
+
+// One thread's wait. Now and then it reports itself, and looks for an abort.
 class Patience {
  public:
   METHOD explicit Patience(const Caller& caller) : caller_(caller) {}
   METHOD ~Patience() { rest(); }
 
-  // Whether to look for `peer` again. Only an abort of `level` or more ends the wait.
-  METHOD bool lasts(u32 peer, u64 level = kStop) {
+  // Whether to look for `peer` again.
+  METHOD bool lasts(u32 peer, u32 level = kStop) { return spins() || looks(peer, level); }
+
+  // The quick half of `lasts`: false when it is time for the slow one.
+  METHOD bool spins() {
     relax();
-    if (++spins_ % kSpinsPerLook != 0) return true;
-    if (level == kStop && load_relaxed(&caller_.state->closed)) return false;
-    if (load_relaxed(&caller_.status->abort) >= level) {
-      store_relaxed(&caller_.state->closed, 1);
-      return false;
-    }
-    if (peer != reported_) rest();
-    Record* record = records() + (reported_ = peer);
-    store_pair(record->call, caller_.descriptor);
-    u64 beat = load_relaxed(&record->beat);
-    fence_release();  // pairs with the service proxy's acquiring load of the beat
-    store_relaxed(&record->beat, beat + 1);
-    store_relaxed(&caller_.status->waited, 1);
-    return true;
+    return ++spins_ % kSpinsPerLook != 0;
   }
 
-  // Whether `lasts` has just taken its slow turn.
-  METHOD bool has_looked() const { return spins_ % kSpinsPerLook == 0; }
+  METHOD bool looks(u32 peer, u32 level = kStop) {
+    if (peer != reported_) rest();
+    reported_ = peer;
+    return report_wait(caller_.state, caller_.status, caller_.descriptor.first, caller_.descriptor.second, peer, level);
+  }
 
-  // Withdraws the report. Threads share a record with no atomics, so each checks what it wrote.
   METHOD void rest() {
-    if (reported_ == kNobody) return;
-    Record* record = records() + reported_;
-    for (u64 beat; beat = load_relaxed(&record->beat), beat != load_relaxed(&record->ended); fence_full())
-      store_relaxed(&record->ended, beat);
+    if (reported_ != kNobody) end_wait(caller_.status, reported_);
     reported_ = kNobody;
   }
 
  private:
-  static constexpr u32 kNobody = ~0u;
-  METHOD Record* records() const { return (Record*)(caller_.status + 1); }
-
   const Caller& caller_;
   u32 spins_ = 0, reported_ = kNobody;
 };
@@ -66,16 +79,6 @@ DEVICE u64* cell(u8* port, u64 message) { return (u64*)(port + kCellsAt + (u32)m
 DEVICE u8* slot(const Link& link, u8* port, u64 message) {
   return port + kDataAt + ((u32)message & (link.depth - 1)) * link.slot_bytes;
 }
-
-DEVICE u8* lines(const Link& link, u8* port, u64 message) {
-  return port + kDataAt + link.depth * link.slot_bytes + (u32)message % kCells * link.line_bytes;
-}
-
-// A line's flag is never zero. It wraps after the first few messages, so that every test crosses a wrap.
-DEVICE u32 flag(u64 message) { return (u32)(message - 32) | 1u << 31; }
-
-// A receiver wipes each cell's lines twice per wrap, so that no stale flag survives to come round again.
-DEVICE bool wipes(u64 message) { return (u32)(message - 40) % (1u << 30) < kCells; }
 
 // Whether at most `outstanding` of our messages are unconsumed. Our writes depend on the answer, which
 // keeps them behind the peer's reads.
@@ -124,17 +127,35 @@ DEVICE void consume(Link& link) { store_relaxed((u64*)(link.theirs + kCreditAt),
 
 DEVICE bool same(Pair a, Pair b) { return a.first == b.first && a.second == b.second; }
 
-// Whether the peer makes our call. If not, the first thread to notice closes the rank and reports it.
+// The first thread to meet a mismatch closes the rank and reports it.
+OUTLINED void report_fault(State* state, Status* status, u64 count, u64 shape, u64 their_count, u64 their_shape, u32 peer) {
+  if (swap_device(&state->closed, 1) != 0) return;
+  store_pair(status->mine, {count, shape});
+  store_pair(status->theirs, {their_count, their_shape});
+  fence_release();  // pairs with the host's acquiring load of `faulted`
+  store_relaxed(&status->faulted, peer + 1);
+  fence_full();  // the host can read the fault before the stream is released
+}
+
+// Whether the peer makes our call.
 DEVICE bool agrees(const Caller& caller, u32 peer, Pair theirs) {
   if (same(caller.descriptor, theirs)) return true;
-  if (swap_device(&caller.state->closed, 1) == 0) {
-    store_pair(caller.status->mine, caller.descriptor);
-    store_pair(caller.status->theirs, theirs);
-    fence_release();  // pairs with the host's acquiring load of `faulted`
-    store_relaxed(&caller.status->faulted, peer + 1);
-    fence_full();  // the host can read the fault before the stream is released
-  }
+  report_fault(caller.state, caller.status, caller.descriptor.first, caller.descriptor.second, theirs.first, theirs.second, peer);
   return false;
+}
+
+// Waits until the link has `room` for a message and has delivered a `message`, as far as it is asked.
+DEVICE bool await(const Caller& caller, Link& link, bool room, u32 outstanding, bool message) {
+  Pair theirs;
+  for (Patience patience(caller);;) {
+    if (room && has_room(link, outstanding)) room = false;
+    if (message && arrived(link, theirs)) {
+      if (!agrees(caller, link.peer, theirs)) return false;
+      message = false;
+    }
+    if (!room && !message) return true;
+    if (!patience.lasts(link.peer)) return false;
+  }
 }
 
 // Counts a block's end, after a barrier. Pairs with `convoke_wait`.

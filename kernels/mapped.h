@@ -4,6 +4,9 @@
 // and says whether the rank did its share. A rank that fails withdraws its buffers. Claim and withdrawal
 // are each a store, a full fence, then a load of the other, so either the peer sees the withdrawal and
 // keeps off, or the rank sees the claim and stays until the peer has let go.
+//
+// A rank whose buffers its peers cannot reach declines. All see that, do nothing between the barriers, and go on
+// to the same call on slots.
 #pragma once
 #include "lane.h"
 
@@ -12,17 +15,26 @@ DEVICE bool has_withdrawn(const Link& link) { return load_relaxed((u64*)(link.mi
 // The first link whose peer has withdrawn, or the number of links.
 DEVICE u32 first_withdrawn(const Lane& lane) {
   u32 i = 0;
-  while (i < lane.task.link_count && !has_withdrawn(lane.links[i])) i++;
+  while (i < lane.task.head.link_count && !has_withdrawn(lane.links[i])) i++;
   return i;
 }
 
-DEVICE bool open_mapping(Lane& lane) {
+// What a rank sends in place of an address that its peers cannot reach.
+constexpr u64 kDeclined = (1ull << 56) - 1;
+
+DEVICE Pair addresses_for(const Task& task, u32 link) {
+  if (task.declines) return {kDeclined, kDeclined};
+  return {(u64)task.head.input + (task.shifts[0] ? task.shifts[0][link] : 0),
+          (u64)task.head.output + (task.shifts[1] ? task.shifts[1][link] : 0)};
+}
+
+DEVICE bool open_mapping(Lane& lane, Slice slice) {
   const Task& task = lane.task;
   bool ok = true;
   FOR_MY_LINKS(i) {
     // Posts even without room: that is a failure, after which the FIFO carries nothing of value.
-    ok &= await(lane, lane.links[i], true, kCells - 2, false);
-    post(lane.links[i], {lane.caller.descriptor, {(u64)task.buffers[0], (u64)task.buffers[1]}});
+    ok &= await(lane.caller, lane.links[i], true, kCells - 2, false);
+    post(lane.links[i], {lane.caller.descriptor, addresses_for(task, i)});
   }
   FOR_MY_LINKS(i) {
     Link& link = lane.links[i];
@@ -31,10 +43,11 @@ DEVICE bool open_mapping(Lane& lane) {
     Header header;
     // A peer that has withdrawn waits for us to let go, even while we wait for another.
     for (Patience patience(lane.caller); ok && !arrived(link, header);)
-      ok = patience.lasts(link.peer) && !(patience.has_looked() && first_withdrawn(lane) < task.link_count);
+      ok = patience.spins() || (patience.looks(link.peer) && first_withdrawn(lane) == task.head.link_count);
     if (!ok || !agrees(lane.caller, link.peer, header.descriptor)) return false;
-    lane.bases[kFirstLinkBase + 2 * i] = {(u8*)header.extra.first + lane.offset, task.chunk_bytes};
-    lane.bases[kFirstLinkBase + 2 * i + 1] = {(u8*)header.extra.second + lane.offset, task.chunk_bytes};
+    if (task.declines || header.extra.first == kDeclined) lane.declined = 1;
+    lane.bases[kFirstLinkBase + 2 * i] = {(u8*)header.extra.first + slice.offset, task.head.chunk_bytes};
+    lane.bases[kFirstLinkBase + 2 * i + 1] = {(u8*)header.extra.second + slice.offset, task.head.chunk_bytes};
   }
   return ok;
 }
@@ -56,10 +69,10 @@ DEVICE bool close_mapping(Lane& lane, bool worked) {
     Header header;
     bool claimed = worked || (arrived(link, header.descriptor) && same(header.descriptor, lane.caller.descriptor));
     if (!claimed) continue;
-    retire_message(link);
+    consume(link);
     for (Patience patience(lane.caller); !arrived(link, header);)
       if (!patience.lasts(link.peer, kAbandon)) return false;
-    retire_message(link);
+    consume(link);
     ok &= header.extra.first != 0;
   }
   return ok;
@@ -69,6 +82,6 @@ DEVICE bool close_mapping(Lane& lane, bool worked) {
 // for that peer like for any other, until the service proxy ends the wait.
 DEVICE void await_verdict(Lane& lane) {
   u32 i = first_withdrawn(lane);
-  if (i == lane.task.link_count) return;
+  if (i == lane.task.head.link_count) return;
   for (Patience patience(lane.caller); patience.lasts(lane.links[i].peer);) {}
 }

@@ -7,9 +7,14 @@ struct Arithmetic {
   Type type;
   Op op;
   u32 divisor;  // or 0
-  bool scales;
-  u64 scalar;
 };
+
+DEVICE Arithmetic arithmetic(u32 shape, u32 ranks, Action action) {
+  Op op = Op(shape >> 8 & 15);
+  return {Type(shape >> 4 & 15), op == kAvg || action == kAdd ? kSum : op, op == kAvg && action == kComplete ? ranks : 0};
+}
+
+template <class T> OUTLINED T quotient(T dividend, T divisor) { return dividend / divisor; }
 
 // Each kind of number has the `Bits` that memory holds and the `Wide` type in which it accumulates.
 
@@ -21,13 +26,17 @@ template <class B, class W> struct Integer {
   DEVICE Wide widen(Bits bits) { return bits; }
   DEVICE Bits narrow(Wide wide) { return (Bits)wide; }
   DEVICE Wide sign_bit(Type type) { return type % 2 == 0 ? Wide(1) << (8 * sizeof(Bits) - 1) : 0; }
-  DEVICE bool exceeds(Wide a, Wide b, Type type) { return (a ^ sign_bit(type)) > (b ^ sign_bit(type)); }
-  DEVICE bool is_nan(Wide) { return false; }
+
+  // Whether `next` replaces `best` in a maximum or a minimum.
+  DEVICE bool beats(Wide next, Wide best, const Arithmetic& how) {
+    Wide order = how.op == kMax ? sign_bit(how.type) : ~sign_bit(how.type);
+    return (next ^ order) > (best ^ order);
+  }
 
   DEVICE Wide divide(Wide sum, const Arithmetic& how) {
     bool negative = sum & sign_bit(how.type);
-    Wide quotient = (Wide)narrow(negative ? 0 - sum : sum) / how.divisor;
-    return negative ? 0 - quotient : quotient;
+    Wide magnitude = quotient<Wide>(narrow(negative ? 0 - sum : sum), how.divisor);
+    return negative ? 0 - magnitude : magnitude;
   }
 };
 
@@ -35,9 +44,13 @@ template <class B, class W> struct Floating {
   using Bits = B;
   using Wide = W;
   static constexpr bool kInteger = false;
-  DEVICE bool exceeds(Wide a, Wide b, Type) { return a > b; }
   DEVICE bool is_nan(Wide value) { return value != value; }
-  DEVICE Wide divide(Wide sum, const Arithmetic& how) { return sum / (Wide)how.divisor; }
+  DEVICE Wide divide(Wide sum, const Arithmetic& how) { return quotient<Wide>(sum, how.divisor); }
+
+  DEVICE bool beats(Wide next, Wide best, const Arithmetic& how) {
+    Wide order = how.op == kMax ? 1 : -1;
+    return (next * order > best * order) | is_nan(next);
+  }
 };
 
 template <class B, class W> struct Native : Floating<B, W> {
@@ -94,33 +107,34 @@ template <u32 Mantissa> struct Quarter : Floating<u8, float> {
     default: { using N = Integer<u64, u64>; body; }                     \
   }
 
-// sums[i] = sums[i] op next[i]. The operator is the same for the whole block, so its branch is cheap.
-template <class N, u32 Count>
-DEVICE void fold(typename N::Wide (&sums)[Count], const typename N::Wide (&next)[Count], const Arithmetic& how) {
+// sums[i] = sums[i] op next(i). The operator is the same for the whole block, so its branch is cheap.
+template <class N, u32 Count, class Source>
+DEVICE void fold(typename N::Wide (&sums)[Count], const Source& next, const Arithmetic& how) {
+  using Wide = typename N::Wide;
   if (how.op == kSum) {
-    UNROLLED for (u32 i = 0; i < Count; i++) sums[i] += next[i];
+    UNROLLED for (u32 i = 0; i < Count; i++) sums[i] += next.template element<N>(i);
   } else if (how.op == kProd) {
-    UNROLLED for (u32 i = 0; i < Count; i++) sums[i] *= next[i];
-  } else if (how.op == kMax) {
-    UNROLLED for (u32 i = 0; i < Count; i++)
-      sums[i] = N::exceeds(next[i], sums[i], how.type) || N::is_nan(next[i]) ? next[i] : sums[i];
-  } else if (how.op == kMin) {
-    UNROLLED for (u32 i = 0; i < Count; i++)
-      sums[i] = N::exceeds(sums[i], next[i], how.type) || N::is_nan(next[i]) ? next[i] : sums[i];
+    UNROLLED for (u32 i = 0; i < Count; i++) sums[i] *= next.template element<N>(i);
+  } else if (!N::kInteger || how.op <= kMin) {
+    UNROLLED for (u32 i = 0; i < Count; i++) {
+      Wide value = next.template element<N>(i);
+      sums[i] = N::beats(value, sums[i], how) ? value : sums[i];
+    }
   } else if constexpr (N::kInteger) {
-    using Wide = typename N::Wide;
     Wide both = how.op == kXor ? 0 : ~Wide(0), either = how.op == kAnd ? 0 : ~Wide(0);
-    UNROLLED for (u32 i = 0; i < Count; i++) sums[i] = (sums[i] & next[i] & both) | ((sums[i] ^ next[i]) & either);
+    UNROLLED for (u32 i = 0; i < Count; i++) {
+      Wide value = next.template element<N>(i);
+      sums[i] = (sums[i] & value & both) | ((sums[i] ^ value) & either);
+    }
   }
 }
 
-// The last arithmetic before the one rounding.
-template <class N, u32 Count> DEVICE void finish(typename N::Wide (&sums)[Count], const Arithmetic& how) {
-  if (how.divisor) {
-    UNROLLED for (u32 i = 0; i < Count; i++) sums[i] = N::divide(sums[i], how);
-  } else if (how.scales) {
-    UNROLLED for (u32 i = 0; i < Count; i++) sums[i] *= N::widen((typename N::Bits)how.scalar);
-  }
+template <class N, u32 Count, class Source> DEVICE void begin(typename N::Wide (&sums)[Count], const Source& first) {
+  UNROLLED for (u32 i = 0; i < Count; i++) sums[i] = first.template element<N>(i);
+}
+
+template <class N, u32 Count> DEVICE void average(typename N::Wide (&sums)[Count], const Arithmetic& how) {
+  if (how.divisor) UNROLLED for (u32 i = 0; i < Count; i++) sums[i] = N::divide(sums[i], how);
 }
 
 // Element `index` of some little-endian words, and its inverse, which expects zeros there.

@@ -1,6 +1,7 @@
 // The few primitives on which the kernels stand. No vendor header is needed.
 //
-//   DEVICE, METHOD, KERNEL, SHARED   qualifiers: of functions, members, entry points, a block's memory
+//   DEVICE, METHOD, SHARED      qualifiers: of functions, members, a block's memory
+//   KERNEL(threads)             an entry point for blocks of up to that size
 //   thread_index, block_index   one dimension each
 //   block_barrier               also orders memory within the block
 //   relax                       the body of every spin
@@ -29,6 +30,22 @@ struct Pair { u64 first, second; };
 #else
 #include "platform/nvidia.h"
 #endif
+
+// Long code that is seldom run. NVIDIA's driver compiles the kernels on a machine's first run, in a time that
+// grows with their size, so there it stands once. On AMD a call would need a stack.
+#if !defined(OUTLINED)
+#define OUTLINED DEVICE
+#endif
+
+// Hides where a value came from. Without it clang merges the addresses of kernel arguments with others, and
+// for NVIDIA must then copy all arguments to local memory.
+template <class T> DEVICE T opaque(T value) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
 
 // nvcc and clang unroll on request; a host compiler may ignore it.
 #if defined(CONVOKE_STAND_IN)

@@ -2,27 +2,28 @@
 #pragma once
 #include "number.h"
 
-// Where a kind of operand starts in the current slice, and how far apart its indices lie.
-struct alignas(16) Base {
-  u8* start;
-  u64 stride;
-};
-
 struct Step {
-  const Base* bases;
-  const u32* operands;  // sources, then targets
+  u8* const* operands;  // sources, then targets
   u32 sources, targets;
-
-  METHOD u32 base(u32 operand) const { return operands[operand] & 0xffff; }
-
-  METHOD u8* address(u32 operand) const {
-    Base from = bases[base(operand)];
-    return from.start + (operands[operand] >> 16) * from.stride;
-  }
+  u32 skew;  // has at least the low four bits that any operand has
 };
 
 // The threads that share a step, and this thread's place among them.
 struct Crew { u32 member, size; };
+
+// How a round's warps are divided among its steps. The host has done the divisions.
+struct Crews {
+  u32 count, warps, reciprocal;
+
+  DEVICE Crews of(u32 word) { return {word & 0xff, word >> 8 & 0xff, word >> 16}; }
+
+  // The crew of `thread`, which has none if that is `count` or more.
+  METHOD u32 assign(u32 thread, Crew& crew) const {
+    u32 index = thread / 32 * reciprocal >> 15;
+    crew = {thread - index * warps * 32, warps * 32};
+    return index;
+  }
+};
 
 template <class T> DEVICE T load(const u8* at) {
   if constexpr (sizeof(T) == sizeof(Pack)) return load_pack(at);
@@ -38,89 +39,122 @@ template <class T> DEVICE void store(u8* at, T value) {
 template <class T, u32 Depth> struct Batch {
   T item[Depth];
 
-  METHOD void read(const u8* from, u32 at, u32 end, Crew crew) {
-    UNROLLED for (u32 i = 0; i < Depth; i++, at += crew.size * sizeof(T)) item[i] = at < end ? load<T>(from + at) : T{};
+  template <class N> static constexpr u32 kElements = Depth * sizeof(T) / sizeof(typename N::Bits);
+
+  // Past the end it reads its first item again, which is cheaper than a branch.
+  METHOD void read(const u8* from, u32 first, u32 end, Crew crew) {
+    u32 at = first;
+    UNROLLED for (u32 i = 0; i < Depth; i++, at += crew.size * sizeof(T)) item[i] = load<T>(from + (at < end ? at : first));
   }
 
   METHOD void write(const Step& step, u32 first, u32 end, Crew crew) const {
     ROLLED for (u32 target = 0; target < step.targets; target++) {
-      u8* to = step.address(step.sources + target);
+      u8* to = step.operands[step.sources + target];
       u32 at = first;
       UNROLLED for (u32 i = 0; i < Depth; i++, at += crew.size * sizeof(T))
         if (at < end) store(to + at, item[i]);
     }
   }
+
+  template <class N> METHOD typename N::Wide element(u32 index) const {
+    if constexpr (sizeof(T) == sizeof(Pack)) return extract<N>(item[index / (kElements<N> / Depth)].word, index % (kElements<N> / Depth));
+    else return N::widen(item[index]);
+  }
+
+  template <class N> METHOD void set(u32 index, typename N::Wide value) {
+    if constexpr (sizeof(T) == sizeof(Pack)) insert<N>(item[index / (kElements<N> / Depth)].word, index % (kElements<N> / Depth), value);
+    else item[index] = N::narrow(value);
+  }
 };
 
-template <class T, u32 Depth> DEVICE void copy_span(const Step& step, u32 begin, u32 end, Crew crew) {
-  const u8* from = step.address(0);
-  ROLLED for (u32 at = begin + crew.member * sizeof(T); at < end; at += Depth * crew.size * sizeof(T)) {
+#define FOR_PASSES(at) ROLLED for (u32 at = start + crew.member * sizeof(T); at < end; at += Depth * crew.size * sizeof(T))
+
+template <class T, u32 Depth> DEVICE void copy_span(const Step& step, u32 start, u32 end, Crew crew) {
+  FOR_PASSES(at) {
     Batch<T, Depth> batch;
-    batch.read(from, at, end, crew);
+    batch.read(step.operands[0], at, end, crew);
     batch.write(step, at, end, crew);
   }
 }
 
-// `Fan` sources are loaded at a time, to keep `Fan * Depth` loads in flight, and folded in order.
-template <class N, class T, u32 Depth, u32 Fan>
-DEVICE void reduce_span(const Step& step, const Arithmetic& how, u32 begin, u32 end, Crew crew) {
-  constexpr u32 kPerItem = sizeof(T) / sizeof(typename N::Bits), kCount = Depth * kPerItem;
-  ROLLED for (u32 at = begin + crew.member * sizeof(T); at < end; at += Depth * crew.size * sizeof(T)) {
-    typename N::Wide sums[kCount] = {};
-    ROLLED for (u32 first = 0; first < step.sources; first += Fan) {
-      Batch<T, Depth> batches[Fan] = {};
-      UNROLLED for (u32 i = 0; i < Fan; i++)
-        if (first + i < step.sources) batches[i].read(step.address(first + i), at, end, crew);
-      UNROLLED for (u32 i = 0; i < Fan; i++) {
-        if (first + i >= step.sources) break;
-        typename N::Wide next[kCount];
-        UNROLLED for (u32 k = 0; k < kCount; k++) {
-          if constexpr (kPerItem == 1) next[k] = N::widen(batches[i].item[k]);
-          else next[k] = extract<N>(batches[i].item[k / kPerItem].word, k % kPerItem);
-        }
-        if (i > 0 || first > 0) fold<N>(sums, next, how);
-        else UNROLLED for (u32 k = 0; k < kCount; k++) sums[k] = next[k];
-      }
+template <class N, class Items, u32 Count>
+DEVICE void write_sums(const Step& step, const Arithmetic& how, typename N::Wide (&sums)[Count], u32 at, u32 end, Crew crew) {
+  average<N>(sums, how);
+  Items result = {};
+  UNROLLED for (u32 i = 0; i < Count; i++) result.template set<N>(i, sums[i]);
+  result.write(step, at, end, crew);
+}
+
+// Any operator. Each source is loaded while the one before it is folded in.
+template <class N, class T, u32 Depth>
+DEVICE void reduce_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
+  using Items = Batch<T, Depth>;
+  FOR_PASSES(at) {
+    typename N::Wide sums[Items::template kElements<N>];
+    Items current, next;
+    current.read(step.operands[0], at, end, crew);
+    next.read(step.operands[step.sources > 1], at, end, crew);
+    begin<N>(sums, current);
+    ROLLED for (u32 source = 2; source <= step.sources; source++) {
+      current = next;
+      if (source < step.sources) next.read(step.operands[source], at, end, crew);
+      fold<N>(sums, current, how);
     }
-    if constexpr (kPerItem == 1 || !N::kInteger) finish<N>(sums, how);
-    Batch<T, Depth> result = {};
-    UNROLLED for (u32 k = 0; k < kCount; k++) {
-      if constexpr (kPerItem == 1) result.item[k] = N::narrow(sums[k]);
-      else insert<N>(result.item[k / kPerItem].word, k % kPerItem, sums[k]);
-    }
-    result.write(step, at, end, crew);
+    write_sums<N, Items>(step, how, sums, at, end, crew);
   }
 }
 
-// The low bits that any operand's address has set.
-DEVICE u32 misalignment(const Step& step) {
-  u32 bits = 0;
-  ROLLED for (u32 i = 0; i < step.sources + step.targets; i++) bits |= (u32)(u64)step.address(i);
-  return bits % sizeof(Pack);
+// The sums of training. Sources are loaded two at a time, to keep `2 * Depth` loads in flight.
+template <class N, class T, u32 Depth>
+DEVICE void sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
+  using Items = Batch<T, Depth>;
+  FOR_PASSES(at) {
+    float sums[Items::template kElements<N>];
+    // Adding to minus zero changes no value.
+    UNROLLED for (float& sum : sums) sum = -0.0f;
+    ROLLED for (u32 source = 0; source < step.sources; source += 2) {
+      Items even, odd;
+      even.read(step.operands[source], at, end, crew);
+      odd.read(step.operands[lesser(source + 1, step.sources - 1)], at, end, crew);
+      fold<N>(sums, even, {how.type, kSum, 0});
+      if (source + 1 < step.sources) fold<N>(sums, odd, {how.type, kSum, 0});
+    }
+    write_sums<N, Items>(step, how, sums, at, end, crew);
+  }
 }
 
 // Copies in the widest accesses that all addresses allow.
 DEVICE void copy(const Step& step, u32 bytes, Crew crew) {
-  u32 skew = misalignment(step), done = 0;
-  if (skew == 0) copy_span<Pack, 8>(step, 0, done = bytes & ~15u, crew);
-  else if (skew % 4 == 0) copy_span<u32, 16>(step, 0, done = bytes & ~3u, crew);
-  else if (skew % 2 == 0) copy_span<u16, 16>(step, 0, done = bytes & ~1u, crew);
+  u32 done = 0;
+  if (step.skew % 16 == 0) copy_span<Pack, 8>(step, 0, done = bytes & ~15u, crew);
+  else if (step.skew % 4 == 0) copy_span<u32, 16>(step, 0, done = bytes & ~3u, crew);
+  else if (step.skew % 2 == 0) copy_span<u16, 16>(step, 0, done = bytes & ~1u, crew);
   if (done < bytes) copy_span<u8, 8>(step, done, bytes, crew);
 }
 
-// Reduces in packs as far as the addresses allow, and the rest in single elements. An integer division is
-// long code, so it stands only in the latter.
+// Reduces in packs as far as the addresses allow, and the rest in single elements.
 template <class N> DEVICE void reduce(const Step& step, const Arithmetic& how, u32 bytes, Crew crew) {
   using Bits = typename N::Bits;
-  bool packs = misalignment(step) == 0 && !(N::kInteger && (how.divisor || how.scales));
-  u32 packed = packs ? bytes & ~15u : 0;
-  if (packed) reduce_span<N, Pack, lesser<u32>(sizeof(Bits), 4), sizeof(Bits) == 1 ? 2 : 4>(step, how, 0, packed, crew);
-  if (packed < bytes) reduce_span<N, Bits, sizeof(Bits) == 4 && !N::kInteger ? 8 : 4, 2>(step, how, packed, bytes, crew);
+  u32 packed = step.skew % 16 == 0 ? bytes & ~15u : 0;
+  if constexpr (!N::kInteger && (sizeof(Bits) == 2 || sizeof(Bits) == 4)) {
+    if (how.op == kSum) {
+      if (packed) sum_span<N, Pack, 4>(step, how, 0, packed, crew);
+      if (packed < bytes) sum_span<N, Bits, 8>(step, how, packed, bytes, crew);
+      return;
+    }
+  }
+  if (packed) reduce_span<N, Pack, sizeof(Bits) < 4 ? 1 : 2>(step, how, 0, packed, crew);
+  if (packed < bytes) reduce_span<N, Bits, 1>(step, how, packed, bytes, crew);
 }
 
-DEVICE bool only_copies(const Step& step, const Arithmetic& how) { return step.sources == 1 && !how.scales && how.divisor <= 1; }
-
-DEVICE void run_plain(const Step& step, const Arithmetic& how, u32 bytes, Crew crew) {
-  if (only_copies(step, how)) return copy(step, bytes, crew);
-  FOR_NUMBER(how.type, reduce<N>(step, how, bytes, crew))
+// Multiplies the one source by `scalar`.
+template <class N> DEVICE void scale(const Step& step, u64 scalar, u32 end, Crew crew) {
+  using T = typename N::Bits;
+  constexpr u32 Depth = 2, start = 0;
+  FOR_PASSES(at) {
+    Batch<T, Depth> batch;
+    batch.read(step.operands[0], at, end, crew);
+    UNROLLED for (u32 i = 0; i < Depth; i++) batch.template set<N>(i, batch.template element<N>(i) * N::widen((T)scalar));
+    batch.write(step, at, end, crew);
+  }
 }

@@ -18,10 +18,9 @@ struct Exchange {
     } launch;
     u64 words[kArgumentWords];
   };
-  Base moves[kMaxTransfers][2];  // from, to
-  u32 bytes[kMaxTransfers];      // to move this turn
+  u8* moves[kMaxTransfers][2];  // from, to
+  u32 bytes[kMaxTransfers];     // to move this turn
   bool open[kMaxTransfers];
-  u32 copy_operands[2];
   u32 busy[2];  // the last turn in which any transfer was open, by the turn's parity
 };
 
@@ -36,14 +35,14 @@ class Mover {
   }
 
   // Whether the next slot can move. If so, says from where to where, and how much.
-  METHOD bool poll(Pair& theirs, Base (&move)[2], u32& bytes) {
+  METHOD bool poll(Pair& theirs, u8* (&move)[2], u32& bytes) {
     // After a transfer that gave up halfway, the peer would take this one's data for the rest of that one.
     if (!loaded_) link_ = transfer_.links[lane_], loaded_ = !load_relaxed(&transfer_.state->closed);
     if (!loaded_) return false;
     bool sends = transfer_.sends;
     if (!(sends ? has_room(link_, link_.depth - 1) : arrived(link_, theirs))) return false;
-    move[!sends].start = transfer_.buffer + at_;
-    move[sends].start = sends ? slot(link_, link_.theirs, link_.sent) : slot(link_, link_.mine, link_.received);
+    move[!sends] = transfer_.buffer + at_;
+    move[sends] = sends ? slot(link_, link_.theirs, link_.sent) : slot(link_, link_.mine, link_.received);
     bytes = lesser<u64>(end_ - at_, link_.slot_bytes);
     return true;
   }
@@ -83,7 +82,7 @@ DEVICE bool is_next(const Exchange& exchange, u32 index) {
 DEVICE void run_transfers(Exchange& exchange, const Arguments& arguments) {
   u32 me = thread_index(), count = (u32)arguments.word[0], blocks = arguments.word[0] >> 32, threads = (u32)arguments.word[1];
   ROLLED for (u32 i = me; i < (sizeof(Transfers) + count * sizeof(Transfer)) / 8; i += threads) exchange.words[i] = arguments.word[i];
-  if (me < 2) exchange.copy_operands[me] = me, exchange.busy[me] = 0;
+  if (me < 2) exchange.busy[me] = 0;
   block_barrier();
 
   const Transfer& transfer = exchange.launch.transfers[me < count ? me : 0];
@@ -109,8 +108,10 @@ DEVICE void run_transfers(Exchange& exchange, const Arguments& arguments) {
     if (me < count) exchange.bytes[me] = ready ? bytes : 0;
     block_barrier();
 
-    ROLLED for (u32 i = 0; i < count; i++)
-      if (exchange.bytes[i]) copy({exchange.moves[i], exchange.copy_operands, 1, 1}, exchange.bytes[i], {me, threads});
+    ROLLED for (u32 i = 0; i < count; i++) {
+      u8* const* move = exchange.moves[i];
+      if (exchange.bytes[i]) copy({move, 1, 1, (u32)((u64)move[0] | (u64)move[1])}, exchange.bytes[i], {me, threads});
+    }
     block_barrier();
     if (!ready) continue;
     patience.rest();

@@ -4,7 +4,7 @@
 
 #define METHOD __attribute__((device, always_inline)) inline
 #define DEVICE static METHOD
-#define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, 512)))
+#define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
 #define SHARED __attribute__((shared))
 
 constexpr u32 kSpinsPerLook = 512;

@@ -4,12 +4,14 @@
 #if defined(__NVCC__)
 #define DEVICE static __device__ __forceinline__
 #define METHOD __device__ __forceinline__
-#define KERNEL extern "C" __global__ __launch_bounds__(512, 1)
+#define OUTLINED static __device__ __noinline__
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define SHARED __shared__
 #else
 #define METHOD __attribute__((device, always_inline)) inline
 #define DEVICE static METHOD
-#define KERNEL extern "C" __attribute__((global, launch_bounds(512, 1)))
+#define OUTLINED static __attribute__((device, noinline))
+#define KERNEL(threads) extern "C" __attribute__((global, launch_bounds(threads, 1)))
 #define SHARED __attribute__((shared))
 #endif
 

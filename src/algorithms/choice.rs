@@ -5,6 +5,7 @@ use std::fmt;
 use super::cost::forecast;
 use super::{Engine, Mapping, Topology};
 use crate::call::{Call, Collective};
+use crate::executor::sizing::tune;
 use crate::schedule::Wire;
 
 const KIB: usize = 1024;
@@ -18,8 +19,10 @@ const HOST_COPY_FROM: usize = 64 * KIB;
 /// Host threads use each other's buffers from this count, in bytes.
 const HOST_MAPPED_FROM: usize = 64 * KIB;
 
+/// The most GPU ranks on the flagged wire. A thread holds a line from each in its registers.
+pub(crate) const MAX_FLAGGED_GPUS: usize = 8;
 /// GPU ranks use the flagged wire while none sends more than this many bytes in all.
-const GPU_FLAGGED_SENT: usize = 512 * KIB;
+pub(crate) const GPU_FLAGGED_SENT: usize = 512 * KIB;
 /// GPU ranks use one shot while the buffer times the number of peers is at most this.
 const GPU_ONE_SHOT_SENT: usize = 256 * KIB;
 /// GPU ranks use each other's buffers from this count, in bytes.
@@ -59,31 +62,51 @@ pub(crate) fn choose(topology: &Topology, call: &Call) -> Choice {
         return Choice { algorithm, wire: Wire::Mapped };
     }
 
+    let slots = on_slots(topology, call);
+    Choice {
+        wire: if is_flagged(topology, slots.algorithm, call) { Wire::Flagged } else { Wire::Slots },
+        ..slots
+    }
+}
+
+/// The best that ranks of a direct topology can do on slots.
+pub(crate) fn on_slots(topology: &Topology, call: &Call) -> Choice {
     let peers = topology.ranks() - 1;
-    let one_shot_sent = if topology.engine == Engine::Gpu { GPU_ONE_SHOT_SENT } else { HOST_ONE_SHOT_SENT };
+    let one_shot_sent = if topology.engine == Engine::Gpu {
+        tune("T_ONE", GPU_ONE_SHOT_SENT)
+    } else {
+        tune("T_ONE", HOST_ONE_SHOT_SENT)
+    };
     let one_shot =
         peers <= 1 || call.collective.counts_blocks() || call.bytes().saturating_mul(peers) <= one_shot_sent;
-    let (algorithm, message, messages) = if one_shot {
-        (Algorithm::OneShot, call.bytes(), peers)
-    } else {
-        (Algorithm::TwoShot, call.count.div_ceil(topology.ranks()) * call.data_type.size(), 2 * peers)
-    };
+    Choice { algorithm: if one_shot { Algorithm::OneShot } else { Algorithm::TwoShot }, wire: Wire::Slots }
+}
 
-    let flagged = match topology.engine {
-        _ if peers == 0 || topology.hosts() > 1 => false,
+fn is_flagged(topology: &Topology, algorithm: Algorithm, call: &Call) -> bool {
+    let (ranks, one_shot) = (topology.ranks(), algorithm == Algorithm::OneShot);
+    let (message, per_peer) =
+        if one_shot { (call.bytes(), 1) } else { (call.count.div_ceil(ranks) * call.data_type.size(), 2) };
+    match topology.engine {
+        _ if ranks == 1 || topology.hosts() > 1 => false,
         Engine::Host => message <= HOST_FLAGGED_MESSAGE,
-        Engine::Gpu => message.saturating_mul(messages) <= GPU_FLAGGED_SENT,
+        // That kernel runs only schedules of a simple outline.
+        Engine::Gpu => {
+            let is_simple =
+                (one_shot || call.collective == Collective::AllReduce) && !call.premultiplied && !call.biased;
+            is_simple
+                && ranks <= MAX_FLAGGED_GPUS
+                && message.saturating_mul(per_peer * (ranks - 1)) <= tune("T_FLAGGED", GPU_FLAGGED_SENT)
+        }
         Engine::Mixed => false,
-    };
-    Choice { algorithm, wire: if flagged { Wire::Flagged } else { Wire::Slots } }
+    }
 }
 
 /// The algorithm for the mapped wire, if the ranks can use it and the call is large enough.
 fn mapped(topology: &Topology, call: &Call) -> Option<Algorithm> {
     let from = match (topology.engine, topology.mapping) {
-        (Engine::Host, Mapping::Copy) => HOST_COPY_FROM,
-        (Engine::Host, _) => HOST_MAPPED_FROM,
-        (Engine::Gpu, _) => GPU_MAPPED_FROM,
+        (Engine::Host, Mapping::Copy) => tune("T_MAPPED", HOST_COPY_FROM),
+        (Engine::Host, _) => tune("T_MAPPED", HOST_MAPPED_FROM),
+        (Engine::Gpu, _) => tune("T_MAPPED", GPU_MAPPED_FROM),
         (Engine::Mixed, _) => return None,
     };
     if call.bytes() < from

@@ -24,7 +24,7 @@ mod topology;
 mod tree;
 mod two_shot;
 
-pub(crate) use choice::{Algorithm, Choice, choose};
+pub(crate) use choice::{Algorithm, Choice, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, choose, on_slots};
 pub(crate) use topology::{Engine, Mapping, Topology};
 
 use crate::call::{Call, Collective};

@@ -17,7 +17,7 @@ impl Choice {
                 "the call is small enough for its data to carry its own flags"
             }
             (Algorithm::OneShot, _) => {
-                "the call is too large to be flagged, and a second hop would save little"
+                "the flagged wire cannot carry the call, and a second hop would save little"
             }
             _ => "the call is too large to send whole to every peer, so each rank takes a share",
         }

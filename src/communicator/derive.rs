@@ -25,10 +25,11 @@ pub(super) struct Children {
     is_revoked: bool,
 }
 
-/// A child's use of its parent. Children start side by side, but take turns in the order of the calls, which is
-/// the same on all ranks.
-struct Turn {
+/// A use of a rank's control connections, by a child or a window. Children start side by side, but take turns
+/// in the order of the calls, which is the same on all ranks.
+pub(super) struct Turn {
     parent: Arc<Rank>,
+    earlier: Option<Receiver<()>>,
     _lasts: Sender<()>,
 }
 
@@ -149,19 +150,28 @@ impl Communicator {
         config: Config,
         work: impl FnOnce(Turn, Config) -> Result<Option<Self>> + Send + 'static,
     ) -> Result<Starting> {
+        let turn = self.next_turn();
+        Starting::new(format!("rank {rank}"), health, config.start_up(), move || work(turn.begin(), config))
+    }
+
+    pub(super) fn next_turn(&self) -> Turn {
         let (_lasts, ends) = crossbeam_channel::bounded(0);
-        let (turn, earlier) =
-            (Turn { parent: Arc::clone(&self.rank), _lasts }, self.rank.children.lock().latest.replace(ends));
-        Starting::new(format!("rank {rank}"), health, config.start_up(), move || {
-            // Whatever a turn waits for has a deadline.
-            let _ = earlier.map(|turn| turn.recv());
-            work(turn, config)
-        })
+        Turn {
+            parent: Arc::clone(&self.rank),
+            earlier: self.rank.children.lock().latest.replace(ends),
+            _lasts,
+        }
     }
 }
 
 impl Turn {
-    fn all_gather<T: Serialize + DeserializeOwned>(&self, mine: &T) -> Result<Vec<T>> {
+    /// Waits for the turn before. Whatever that waits for has a deadline.
+    pub fn begin(mut self) -> Self {
+        let _ = self.earlier.take().map(|turn| turn.recv());
+        self
+    }
+
+    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, mine: &T) -> Result<Vec<T>> {
         let Rank { member, config, children, .. } = &*self.parent;
         if !children.lock().is_revoked {
             return member.all_gather(mine);

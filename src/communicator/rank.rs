@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::setup::Outfit;
 use super::{Transport, network};
+use crate::algorithms::Mapping;
 use crate::bootstrap::{Departure, Health, Member};
 use crate::config::Config;
 use crate::device::Device;
@@ -31,6 +32,8 @@ pub(crate) struct Rank {
     pub config: Config,
     pub transports: Vec<Transport>,
     pub identity: u64,
+    /// What ranks can do to each other's windows.
+    pub(super) window_mapping: Mapping,
     pub epoch: Epoch,
     driven: OnceLock<Driven>,
     /// The communicators split or shrunk from this one so far.
@@ -52,7 +55,7 @@ pub(crate) struct HostRank {
 
 impl Rank {
     pub(super) fn new(member: Member, device: Device, config: Config, epoch: Epoch, outfit: Outfit) -> Self {
-        let Outfit { setting, executor, transports, identity } = outfit;
+        let Outfit { setting, executor, transports, identity, window_mapping } = outfit;
         let (member, children) = (Arc::new(member), Mutex::default());
         Self {
             executor,
@@ -62,6 +65,7 @@ impl Rank {
             config,
             transports,
             identity,
+            window_mapping,
             epoch,
             children,
             driven: OnceLock::new(),

@@ -30,6 +30,8 @@ pub(super) struct Outfit {
     pub transports: Vec<Transport>,
     /// The same on all ranks, and on no other communicator.
     pub identity: u64,
+    /// What ranks can do to each other's windows, where they can do nothing to other buffers.
+    pub window_mapping: Mapping,
 }
 
 /// What a rank has found out by linking up.
@@ -87,6 +89,10 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
             .map(|(peer, why)| format!("rank {rank} and rank {peer}: {why}")),
     })?;
     let mapping = findings.iter().map(|found| found.mapping).min().unwrap_or(Mapping::None);
+    let (mapping, window_mapping) = match topology.engine() {
+        Engine::Gpu if !are_threads(member) => (Mapping::None, mapping),
+        _ => (mapping, Mapping::None),
+    };
     let mut transports: Vec<_> = findings.iter().flat_map(|found| found.transports.clone()).collect();
     transports.sort_unstable();
     transports.dedup();
@@ -128,23 +134,28 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         }
         announce(&setting, mapping, &transports, &cards, member.peers());
     }
-    Ok(Outfit { setting, executor, transports, identity })
+    Ok(Outfit { setting, executor, transports, identity, window_mapping })
 }
 
-/// What this rank can do to every peer's buffers.
+fn are_threads(member: &Member) -> bool {
+    member.peers().iter().all(|peer| peer.same_process)
+}
+
+/// What this rank can do to every peer's buffers; between the processes of GPU ranks, to their windows.
 fn mapping(member: &Member, topology: &Topology, cards: &[Card], access: &PeerAccess) -> Mapping {
-    let all_threads = member.peers().iter().all(|peer| peer.same_process);
+    // One thread may drive all ranks of a process, and could not wait in each one's registration at once.
+    let is_alone = member.peers().iter().filter(|peer| peer.same_process).count() == 1;
     if topology.hosts() > 1 || cards.iter().any(|card| !card.zero_copy) {
         return Mapping::None;
     }
     match topology.engine() {
-        Engine::Host if all_threads => Mapping::Full,
+        Engine::Host if are_threads(member) => Mapping::Full,
         Engine::Host
             if cards.iter().zip(member.peers()).all(|(card, peer)| can_read(peer.pid, card.beacon)) =>
         {
             Mapping::Copy
         }
-        Engine::Gpu if all_threads && access.regions.len() == cards.len() => {
+        Engine::Gpu if (are_threads(member) || is_alone) && access.regions.len() == cards.len() => {
             // AMD promises nothing of a user's buffer, which is coarse-grained, while another GPU's kernel runs.
             let is_coherent = cards[member.rank()].gpu.as_ref().is_some_and(|gpu| gpu.vendor == Vendor::Cuda);
             let on_link = |reach: &Reach| match reach {

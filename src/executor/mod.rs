@@ -6,7 +6,7 @@
 pub(crate) mod gpu;
 pub(crate) mod host;
 mod plan;
-mod sizing;
+pub(crate) mod sizing;
 
 use std::sync::Arc;
 

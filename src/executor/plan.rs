@@ -1,11 +1,10 @@
 //! The look-up in front of every call: a schedule is built once, in the form that its executor wants.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use super::Setting;
 use super::sizing::Cut;
-use crate::algorithms::{self, Choice};
+use crate::algorithms::{self, Choice, Topology};
 use crate::call::Call;
 use crate::number::{DataType, Op};
 use crate::schedule::{Layout, Schedule, Wire};
@@ -24,44 +23,81 @@ pub(super) struct Plans<P> {
     compiled: Vec<P>,
     known: HashMap<(Choice, Call), (usize, Layout)>,
     latest: Option<(Call, Plan)>,
+    /// It replaces the communicator's, once ranks can map more than they could at the start.
+    remapped: Option<Topology>,
 }
 
 impl<P> Plans<P> {
     pub fn new() -> Self {
-        Self { compiled: Vec::new(), known: HashMap::new(), latest: None }
+        Self { compiled: Vec::new(), known: HashMap::new(), latest: None, remapped: None }
     }
 
     #[inline]
-    pub fn find(&mut self, setting: &Setting, call: &Call, compile: impl FnOnce(Schedule) -> P) -> Plan {
+    pub fn find(
+        &mut self,
+        setting: &Setting,
+        call: &Call,
+        compile: impl FnOnce(Schedule, Wire) -> P,
+    ) -> Plan {
         if let Some((latest, plan)) = &self.latest
             && latest == call
         {
             return *plan;
         }
-        let choice = algorithms::choose(&setting.topology, call);
-        let (index, layout) = match self
-            .known
-            .entry((choice, Call { count: 0, data_type: DataType::U8, op: Op::Sum, ..*call }))
-        {
-            Entry::Occupied(entry) => *entry.get(),
-            Entry::Vacant(entry) => {
-                if setting.rank == 0 {
-                    tracing::info!(
-                        "{choice} is the choice for {call}: {}",
-                        choice.reason(&setting.topology, call)
-                    );
-                }
-                let schedule = algorithms::schedule(&setting.topology, choice, call, setting.rank);
-                let layout = schedule.layout;
-                self.compiled.push(compile(schedule));
-                *entry.insert((self.compiled.len() - 1, layout))
-            }
-        };
+        let choice = algorithms::choose(self.remapped.as_ref().unwrap_or(&setting.topology), call);
+        let (index, layout) = self.schedule(setting, call, choice, "choice", compile);
         // The barrier that precedes transfers moves none of the call's bytes.
         let moved = if choice.needs_transfers() { Call { count: 0, ..*call } } else { *call };
-        let plan = Plan { index, wire: choice.wire, cut: setting.sizing.cut(&moved, layout, choice.wire) };
+        let plan =
+            Plan { index, wire: choice.wire, cut: setting.sizing.cut(&moved, layout, choice.wire, None) };
         self.latest = Some((*call, plan));
         plan
+    }
+
+    /// The same call on slots and on the same lanes, for when a rank declines the `mapped` plan.
+    #[inline]
+    pub fn fallback(
+        &mut self,
+        setting: &Setting,
+        call: &Call,
+        mapped: &Plan,
+        compile: impl FnOnce(Schedule, Wire) -> P,
+    ) -> Plan {
+        let choice = algorithms::on_slots(&setting.topology, call);
+        let (index, layout) = self.schedule(setting, call, choice, "fallback", compile);
+        Plan {
+            index,
+            wire: choice.wire,
+            cut: setting.sizing.cut(call, layout, choice.wire, Some(mapped.cut.lanes)),
+        }
+    }
+
+    pub fn remap(&mut self, topology: Topology) {
+        (self.remapped, self.latest) = (Some(topology), None);
+    }
+
+    /// The index and the layout of the schedule, which is built if this is its first use.
+    fn schedule(
+        &mut self,
+        setting: &Setting,
+        call: &Call,
+        choice: Choice,
+        role: &str,
+        compile: impl FnOnce(Schedule, Wire) -> P,
+    ) -> (usize, Layout) {
+        let key = (choice, Call { count: 0, data_type: DataType::U8, op: Op::Sum, ..*call });
+        *self.known.entry(key).or_insert_with(|| {
+            if setting.rank == 0 {
+                tracing::info!(
+                    "{choice} is the {role} for {call}: {}",
+                    choice.reason(&setting.topology, call)
+                );
+            }
+            let schedule = algorithms::schedule(&setting.topology, choice, call, setting.rank);
+            let layout = schedule.layout;
+            self.compiled.push(compile(schedule, choice.wire));
+            (self.compiled.len() - 1, layout)
+        })
     }
 
     #[inline]

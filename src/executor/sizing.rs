@@ -4,7 +4,7 @@
 
 use convoke_transports::{Geometry, INLINE_BYTES};
 
-use crate::algorithms::{Engine, Topology};
+use crate::algorithms::{Engine, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, Topology};
 use crate::call::Call;
 use crate::schedule::{Layout, Wire};
 
@@ -16,8 +16,8 @@ const NARROW_LANES: usize = 4;
 /// The most lanes of a send or a receive, and the bytes for which one more pays.
 const TRANSFER_LANES: usize = 32;
 const TRANSFER_LANE_BYTES: usize = 32 * KIB;
-/// The bytes of a call's largest buffer for which one more GPU lane pays.
-const FLAGGED_LANE_BYTES: usize = 2 * KIB;
+/// The bytes for which one more GPU lane pays: of a chunk from every rank, and of a call's largest buffer.
+const FLAGGED_LANE_BYTES: usize = 4 * KIB;
 const PLAIN_LANE_BYTES: usize = 16 * KIB;
 /// Between hosts each lane costs the progress proxy a send and a receive.
 const NETWORK_LANE_BYTES: usize = 128 * KIB;
@@ -33,6 +33,7 @@ pub(crate) struct Sizing {
     pub transfer_geometry: Geometry,
     lane_bytes: usize,
     engine: Engine,
+    ranks: usize,
 }
 
 /// How one call's chunks are divided among lanes, and the lanes' shares into slices.
@@ -47,7 +48,14 @@ pub(crate) struct Cut {
 }
 
 pub(crate) fn tune(name: &str, unset: usize) -> usize {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(unset)
+    static T: std::sync::OnceLock<Vec<(String, usize)>> = std::sync::OnceLock::new();
+    let all = T.get_or_init(|| {
+        std::env::vars()
+            .filter(|v| v.0.starts_with("T_"))
+            .filter_map(|(k, v)| Some((k, v.parse().ok()?)))
+            .collect()
+    });
+    all.iter().find(|v| v.0 == name).map_or(unset, |v| v.1)
 }
 
 impl Sizing {
@@ -71,7 +79,7 @@ impl Sizing {
             }
             Engine::Gpu => {
                 let slot_bytes = (tune("T_SLOT", 128) * KIB / peers).max(4 * KIB);
-                let line_bytes = (tune("T_LINE", 32) * KIB / peers).clamp(KIB, 16 * KIB);
+                let line_bytes = line_bytes(topology.ranks(), blocks);
                 (blocks, Geometry { depth: tune("T_DEPTH", 2), slot_bytes, line_bytes }, 32 * KIB)
             }
         };
@@ -80,18 +88,24 @@ impl Sizing {
             Engine::Gpu if topology.hosts() == 1 => ring(2, (256 * KIB / peers).clamp(16 * KIB, 128 * KIB)),
             _ => geometry,
         };
-        let lane_bytes = if topology.hosts() > 1 { NETWORK_LANE_BYTES } else { PLAIN_LANE_BYTES };
-        Self { lanes, geometry, scratch_bytes, transfer_lanes, transfer_geometry, lane_bytes, engine }
+        let lane_bytes =
+            if topology.hosts() > 1 { NETWORK_LANE_BYTES } else { tune("T_PLANE", PLAIN_LANE_BYTES) };
+        let ranks = topology.ranks();
+        Self { lanes, geometry, scratch_bytes, transfer_lanes, transfer_geometry, lane_bytes, engine, ranks }
     }
 
-    pub(super) fn cut(&self, call: &Call, layout: Layout, wire: Wire) -> Cut {
+    /// On as many lanes as pay, unless they are `fixed`.
+    pub(super) fn cut(&self, call: &Call, layout: Layout, wire: Wire, fixed: Option<usize>) -> Cut {
         let grain = if wire == Wire::Flagged { 16 } else { 128 };
         let (total_bytes, chunk_bytes) = match call.collective.counts_blocks() {
             true => (call.bytes() * layout.chunks, call.bytes()),
             false => (call.bytes(), call.bytes().div_ceil(layout.chunks).next_multiple_of(grain)),
         };
-        let lane_bytes = if wire == Wire::Flagged { FLAGGED_LANE_BYTES } else { self.lane_bytes };
-        let lanes = total_bytes.div_ceil(lane_bytes).clamp(1, self.lanes);
+        let paying = match wire {
+            Wire::Flagged => (chunk_bytes * self.ranks).div_ceil(tune("T_FLANE", FLAGGED_LANE_BYTES)),
+            _ => total_bytes.div_ceil(self.lane_bytes),
+        };
+        let lanes = fixed.unwrap_or(paying.clamp(1, self.lanes));
         let share_bytes = chunk_bytes.div_ceil(lanes).next_multiple_of(grain);
         let message_bytes = match (wire, self.engine) {
             (Wire::Slots, _) => self.geometry.slot_bytes,
@@ -107,7 +121,7 @@ impl Sizing {
         Cut {
             total_bytes,
             chunk_bytes,
-            lanes: chunk_bytes.div_ceil(share_bytes.max(1)).max(1),
+            lanes: fixed.unwrap_or(chunk_bytes.div_ceil(share_bytes.max(1)).max(1)),
             share_bytes,
             slice_bytes,
         }
@@ -120,11 +134,59 @@ impl Sizing {
     }
 }
 
+/// Room for a lane's share of all that one GPU rank sends another in a call on the flagged wire, which is never
+/// sliced. Flags double the bytes, and shares are rounded up.
+fn line_bytes(ranks: usize, lanes: usize) -> usize {
+    if !(2..=MAX_FLAGGED_GPUS).contains(&ranks) {
+        return 0;
+    }
+    let data = (GPU_FLAGGED_SENT / (ranks - 1)).div_ceil(lanes).max(FLAGGED_LANE_BYTES);
+    (2 * data + 256).next_multiple_of(256)
+}
+
 impl Cut {
     /// The offset in each chunk, and the length, of the slice that starts `done` bytes into a lane's share.
     #[inline]
     pub(super) fn slice(&self, lane: usize, done: usize) -> (usize, usize) {
         let offset = lane * self.share_bytes + done;
         (offset, self.slice_bytes.min(self.share_bytes - done).min(self.chunk_bytes.saturating_sub(offset)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::algorithms::{self, Algorithm, Mapping};
+    use crate::call::Collective;
+    use crate::number::DataType;
+
+    #[test]
+    fn every_flagged_call_fits_the_lines_of_a_gpu_in_one_slice() {
+        let mut checked = 0;
+        for (ranks, lanes) in
+            (2..=MAX_FLAGGED_GPUS).flat_map(|ranks| [1, 3, 16, 32, 64].map(|lanes| (ranks, lanes)))
+        {
+            let topology = Topology::new(vec![0; ranks], Engine::Gpu, Mapping::None, false);
+            let sizing = Sizing::new(&topology, lanes);
+            let edge = GPU_FLAGGED_SENT / (ranks - 1);
+            let counts = (0..GPU_FLAGGED_SENT).step_by(4093).chain([edge, edge / 2 * ranks]);
+            for (count, collective) in
+                counts.flat_map(|count| [Collective::AllReduce, Collective::AllGather].map(|c| (count, c)))
+            {
+                let call = Call::new(collective, count, DataType::U8);
+                let choice = algorithms::choose(&topology, &call);
+                if choice.wire == Wire::Flagged {
+                    let layout = algorithms::schedule(&topology, choice, &call, 0).layout;
+                    let messages = if choice.algorithm == Algorithm::TwoShot { 2 } else { 1 };
+                    let share = sizing.cut(&call, layout, choice.wire, None).share_bytes;
+                    assert!(
+                        2 * messages * share <= sizing.geometry.line_bytes,
+                        "{call}, {ranks} ranks, {lanes} lanes"
+                    );
+                    checked += 1;
+                }
+            }
+        }
+        assert!(checked > 1000);
     }
 }

@@ -18,11 +18,13 @@ pub(super) struct Windows(Mutex<Vec<Window>>);
 
 struct Window {
     handle: Handle,
-    addresses: std::ops::Range<usize>,
+    start: usize,
+    /// What the communicator calls it, if that has a use for windows.
+    number: Option<u64>,
 }
 
 export!(
-    /// No wire needs a buffer to be registered locally, so there is nothing to keep.
+    /// Peers take no part in this call, so it can give them no mapping, and there is nothing to keep.
     fn ncclCommRegister(
         comm: Handle,
         _buffer: Buffer,
@@ -50,7 +52,8 @@ export!(
         let end =
             end.ok_or_else(|| error!(InvalidArgument, "a window cannot be {bytes} bytes at {start:#x}"))?;
         let handle = Handle::unique();
-        comm.windows.0.lock().push(Window { handle, addresses: start..end });
+        let number = comm.working()?.register_window(start as u64..end as u64)?;
+        comm.windows.0.lock().push(Window { handle, start, number });
         place.set(handle);
         Ok(())
     }
@@ -58,21 +61,17 @@ export!(
     fn ncclCommWindowDeregister(comm: Handle, window: Handle) -> Result<()> {
         let comm = COMMS.get(comm)?;
         let removed = comm.windows.0.lock().extract_if(.., |kept| kept.handle == window).next();
-        if removed.is_some() || window == Handle::NULL { Ok(()) } else { Err(unknown()) }
+        match removed {
+            Some(Window { number: Some(number), .. }) => comm.communicator()?.release_window(number),
+            None if window != Handle::NULL => return Err(unknown()),
+            _ => {}
+        }
+        Ok(())
     }
 
     fn ncclWinGetUserPtr(comm: Handle, window: Handle, pointer: Out<usize>) -> Result<()> {
         let (comm, place) = (COMMS.get(comm)?, pointer.place("outUserPtr")?);
-        place.set(
-            comm.windows
-                .0
-                .lock()
-                .iter()
-                .find(|kept| kept.handle == window)
-                .ok_or_else(unknown)?
-                .addresses
-                .start,
-        );
+        place.set(comm.windows.0.lock().iter().find(|kept| kept.handle == window).ok_or_else(unknown)?.start);
         Ok(())
     }
 );

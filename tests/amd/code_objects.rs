@@ -7,7 +7,8 @@ use std::path::Path;
 use crate::code_dir;
 use crate::support::{Process, skip, tools};
 
-const KERNELS: [&str; 4] = ["convoke_collective", "convoke_transfer", "convoke_wait", "convoke_probe"];
+const KERNELS: [&str; 5] =
+    ["convoke_flagged", "convoke_collective", "convoke_transfer", "convoke_wait", "convoke_probe"];
 /// Every runtime gives a queue this much scratch for each thread without fuss.
 const MOST_SCRATCH: usize = 256;
 

@@ -3,7 +3,7 @@
 //! [`cases`] says what is called, [`call`] and [`number`] what must come out, [`setup`] where the ranks are.
 //! The cases are seeded; `CONVOKE_TEST_SEED` picks others.
 //!
-//! The tests whose names start with `real_gpu` need nothing but this executable and a GPU.
+//! The tests with `real_gpu` in their names need nothing but this executable and a GPU.
 #![allow(clippy::disallowed_methods, reason = "ranks are threads of the test")]
 
 mod allocations;
@@ -23,4 +23,5 @@ mod station;
 #[path = "../support/mod.rs"]
 mod support;
 mod typed;
+mod windows;
 mod wires;

@@ -10,6 +10,7 @@ static_assert(sizeof(Arguments) == stand_in::kArgumentBytes);
 
 const stand_in::Kernel* stand_in::kernel_named(const char* name) {
   static constexpr Kernel kKernels[] = {
+      ENTRY(convoke_flagged),
       ENTRY(convoke_collective),
       ENTRY(convoke_transfer),
       ENTRY(convoke_wait),

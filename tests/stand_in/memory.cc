@@ -172,6 +172,15 @@ HIP_API hipError_t hipHostUnregister(void* start) {
   });
 }
 
+HIP_API hipError_t hipMemGetAddressRange(void** start, size_t* size, void* address) {
+  return serve(__func__, Kind::Plain, [&] {
+    const Region* region = region_at(address);
+    require(start && size && region, hipErrorInvalidDevicePointer);
+    *start = region->start;
+    *size = region->size;
+  });
+}
+
 HIP_API hipError_t hipIpcGetMemHandle(IpcHandle* handle, void* address) {
   return serve(__func__, Kind::Fallible, [&] {
     require(handle);

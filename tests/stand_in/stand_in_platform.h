@@ -6,7 +6,7 @@
 
 #define METHOD inline
 #define DEVICE static inline
-#define KERNEL static
+#define KERNEL(threads) static
 // A block has a thread to itself. As on a card, it finds what an earlier block left.
 #define SHARED static thread_local
 

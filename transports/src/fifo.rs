@@ -45,14 +45,19 @@ pub struct Geometry {
     pub depth: usize,
     /// Bytes in a slot: a multiple of 128.
     pub slot_bytes: usize,
-    /// Bytes of flagged lines for each cell: a multiple of 128.
+    /// Bytes of flagged lines for each of two calls: a multiple of 256.
     pub line_bytes: usize,
 }
 
 impl Geometry {
     /// Bytes in a port.
     pub fn port_bytes(&self) -> usize {
-        DATA_AT + self.depth * self.slot_bytes + CELLS as usize * self.line_bytes
+        self.lines_at() + 2 * self.line_bytes
+    }
+
+    /// Where the flagged lines start in a port.
+    pub fn lines_at(&self) -> usize {
+        DATA_AT + self.depth * self.slot_bytes
     }
 }
 

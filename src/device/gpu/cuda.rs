@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 
 use super::context::Current;
 use super::info::{Traits, queues_from};
-use super::table::{Failure, Handle, IpcBytes, NO_DEVICE, Outcome, fetch, functions, look_up};
+use super::table::{Failure, Handle, INVALID_VALUE, IpcBytes, NO_DEVICE, Outcome, fetch, functions, look_up};
 use super::{Arguments, Shape};
 
 functions! {
@@ -53,6 +53,8 @@ functions! {
         pin = cuMemHostRegister_v2(start: Handle, len: usize, flags: c_uint);
         pinned_address = cuMemHostGetDevicePointer_v2(address: *mut Handle, start: Handle, flags: c_uint);
         unpin = cuMemHostUnregister(start: Handle);
+        address_range = cuMemGetAddressRange_v2(start: *mut Handle, len: *mut usize, address: Handle);
+        pointer_attribute = cuPointerGetAttribute(value: *mut u64, attribute: c_int, address: Handle);
         ipc_export = cuIpcGetMemHandle(handle: *mut IpcBytes, address: Handle);
         ipc_open = cuIpcOpenMemHandle_v2(address: *mut Handle, handle: IpcBytes, flags: c_uint);
         ipc_close = cuIpcCloseMemHandle(address: Handle);
@@ -97,6 +99,7 @@ const STUB_LIBRARY: c_int = 34;
 const FUNCTION_LOCAL_BYTES: c_int = 3;
 const LIMIT_STACK_SIZE: c_int = 0;
 const LINK_HAS_ATOMICS: c_int = 3;
+const POINTER_IS_LEGACY_IPC_CAPABLE: c_int = 10;
 const IPC_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 const LAUNCH_BUFFER: Handle = Handle(1);
 const LAUNCH_BUFFER_SIZE: Handle = Handle(2);
@@ -215,6 +218,18 @@ impl Cuda {
     pub fn allocate_coherent(&self, len: usize) -> Outcome<Handle> {
         // SAFETY: an address is 64 bits wide.
         fetch(|address| unsafe { self.allocate(address, len) })
+    }
+
+    /// What `cuMemAlloc` gave is just what can be exported in the old way.
+    #[inline]
+    pub fn is_plain(&self, address: Handle) -> Outcome<bool> {
+        // SAFETY: the answer is a boolean of at most 64 bits, and the driver checks the address.
+        match fetch(|answer| unsafe {
+            self.pointer_attribute(answer, POINTER_IS_LEGACY_IPC_CAPABLE, address)
+        }) {
+            Err(failure) if failure.is(INVALID_VALUE) => Ok(false),
+            answer => Ok(answer? != 0),
+        }
     }
 
     pub fn import(&self, handle: IpcBytes) -> Outcome<Handle> {

@@ -51,6 +51,7 @@ functions! {
         pin = hipHostRegister(start: Handle, len: usize, flags: c_uint);
         pinned_address = hipHostGetDevicePointer(address: *mut Handle, start: Handle, flags: c_uint);
         unpin = hipHostUnregister(start: Handle);
+        address_range = hipMemGetAddressRange(start: *mut Handle, len: *mut usize, address: Handle);
         ipc_export = hipIpcGetMemHandle(handle: *mut IpcBytes, address: Handle);
         ipc_open = hipIpcOpenMemHandle(address: *mut Handle, handle: IpcBytes, flags: c_uint);
         ipc_close = hipIpcCloseMemHandle(address: Handle);
@@ -209,6 +210,11 @@ impl Hip {
     pub fn allocate_coherent(&self, len: usize) -> Outcome<Handle> {
         // SAFETY: the address is a pointer.
         fetch(|address| unsafe { self.allocate_with_flags(address, len, MALLOC_UNCACHED) })
+    }
+
+    /// Only ranks that share an AMD GPU work on each other's buffers, and they reach any kind.
+    pub fn is_plain(&self, _address: Handle) -> Outcome<bool> {
+        Ok(true)
     }
 
     pub fn import(&self, handle: IpcBytes) -> Outcome<Handle> {

@@ -1,5 +1,6 @@
 //! Memory that a GPU's kernels can address: its own, pinned pages of ours, or another process's.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
@@ -101,6 +102,28 @@ impl Gpu {
             len: pages.size(),
             origin: Origin::Pinned { pages, _mapping },
         })
+    }
+
+    /// Whether `address` is in a plain allocation, which any GPU with peer access reaches. Memory from a pool,
+    /// or that the program has mapped itself, is reached only by the GPUs that the program has named.
+    #[inline]
+    pub fn is_plain(&self, address: u64) -> Result<bool> {
+        self.context.run(|runtime| call!(runtime, is_plain(Handle(address))))
+    }
+
+    /// What another process needs to import the user's allocation around `range`, and the range's offset in it.
+    pub fn export_range(&self, range: &Range<u64>) -> Result<(IpcHandle, u64)> {
+        let (mut start, mut len) = (Handle::NULL, 0);
+        let bytes = self.context.relaxed(|runtime| {
+            // SAFETY: the results are an address and a `size_t`, and the driver checks the address given.
+            unsafe { call!(runtime, address_range(&raw mut start, &raw mut len, Handle(range.start))) }?;
+            // SAFETY: as above.
+            fetch(|bytes| unsafe { call!(runtime, ipc_export(bytes, start)) })
+        })?;
+        if range.end > start.0 + len as u64 {
+            return Err(error!(InvalidArgument, "the window reaches past the end of its allocation"));
+        }
+        Ok((IpcHandle::new(bytes, len, mapping::serial()), range.start - start.0))
     }
 
     /// Maps what another process exported. Any number of this process's ranks may do so.

@@ -69,6 +69,7 @@ struct Slot {
 /// The kernels of the embedded code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kernel {
+    Flagged,
     Collective,
     Transfer,
     Wait,
@@ -76,8 +77,8 @@ pub(crate) enum Kernel {
 }
 
 /// In the order of [`Kernel`].
-const KERNEL_NAMES: [&CStr; 4] =
-    [c"convoke_collective", c"convoke_transfer", c"convoke_wait", c"convoke_probe"];
+const KERNEL_NAMES: [&CStr; 5] =
+    [c"convoke_flagged", c"convoke_collective", c"convoke_transfer", c"convoke_wait", c"convoke_probe"];
 
 /// The one parameter of every kernel, which takes it by value.
 #[derive(Clone)]
@@ -95,6 +96,7 @@ pub(crate) struct Gpu {
     context: Context,
     info: Info,
     kernels: [Handle; KERNEL_NAMES.len()],
+    max_threads: [u32; KERNEL_NAMES.len()],
     stream: OwnedStream,
     has_coherent_memory: bool,
 }
@@ -130,6 +132,12 @@ impl Gpu {
     /// Whether [`Coherence::System`] is to be had. If not, flags belong in pinned memory.
     pub fn has_coherent_memory(&self) -> bool {
         self.has_coherent_memory
+    }
+
+    /// The largest block that `kernel` runs in.
+    #[inline]
+    pub fn max_threads(&self, kernel: Kernel) -> u32 {
+        self.max_threads[kernel as usize].min(self.info.max_threads)
     }
 
     /// Queues `kernel`, which reads no more than the first `used` bytes of `arguments`.
@@ -168,27 +176,26 @@ impl Gpu {
 
     fn new(device: Device) -> Result<Self> {
         let context = Context::new(device)?;
-        let mut info = context.run(|runtime| Info::read(runtime, context.id))?;
+        let info = context.run(|runtime| Info::read(runtime, context.id))?;
         let code = info.code().map_err(|why| error!(Device, "cannot use {device} ({}): {why}", info.name))?;
         driver_proxy::start()?;
 
         let kernels = context.relaxed(|runtime| load_kernels(runtime, code))?;
-        for kernel in [Kernel::Collective, Kernel::Transfer] {
-            let function = kernels[kernel as usize];
-            let limit = context.relaxed(|runtime| {
+        let mut max_threads = [0; KERNEL_NAMES.len()];
+        for (max_threads, function) in max_threads.iter_mut().zip(kernels) {
+            *max_threads = context.relaxed(|runtime| {
                 // SAFETY: the function is loaded, and the attribute is an `int`.
                 fetch(|limit| unsafe {
                     call!(runtime, function_attribute(limit, FUNCTION_MAX_THREADS, function))
                 })
-            })?;
-            info.max_threads = info.max_threads.min(limit as u32);
+            })? as u32;
         }
         let has_coherent_memory = context.relaxed(|runtime| call!(runtime, has_coherent_memory()))?;
         // HIP keeps separate hardware queues for each priority. So this stream takes none from the user's
         // streams, and its copies never sit behind a kernel that waits for a peer.
         let stream = OwnedStream::new(&context, Priority::High)?;
 
-        let gpu = Self { context, info, kernels, stream, has_coherent_memory };
+        let gpu = Self { context, info, kernels, max_threads, stream, has_coherent_memory };
         // A first call counts as a warm-up, which exit waits for. Later ones may take a long time.
         gpu.synchronize(gpu.own_stream())?;
         gpu.is_idle(gpu.own_stream())?;

@@ -47,18 +47,8 @@ impl Links {
                 (self.pin_port(&mine)?, self.pin_port(&theirs)?, None)
             }
         };
-        let [peer, depth, slot_bytes, line_bytes] =
-            [peer, geometry.depth, geometry.slot_bytes, geometry.line_bytes].map(|n| n as u32);
-        Ok(Link {
-            mine,
-            theirs,
-            counters: [0; 3],
-            flush: flush.unwrap_or(0),
-            peer,
-            depth,
-            slot_bytes,
-            line_bytes,
-        })
+        let [peer, depth, slot_bytes] = [peer, geometry.depth, geometry.slot_bytes].map(|n| n as u32);
+        Ok(Link { mine, theirs, flush: flush.unwrap_or(0), peer, depth, slot_bytes, ..Link::default() })
     }
 
     /// The address of `pages` for kernels.

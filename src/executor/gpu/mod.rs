@@ -4,11 +4,13 @@
 //! can be captured in a graph and replayed.
 
 mod collective;
+mod flagged;
 mod layout;
 mod links;
 mod order;
 mod program;
 mod transfer;
+mod windows;
 
 use std::sync::Arc;
 
@@ -21,6 +23,8 @@ pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
 use self::links::Links;
 use self::order::Order;
 pub(crate) use self::transfer::launch_transfers;
+pub(crate) use self::windows::Window;
+use self::windows::Windows;
 use super::plan::Plans;
 use super::{Paths, Setting};
 use crate::device::gpu::{Activity, Coherence, Gpu, Memory, RawStream};
@@ -38,11 +42,16 @@ pub(crate) struct Launcher {
     state: Arc<Memory>,
     status: u64,
     scratch: Memory,
-    /// The ranks behind the collectives' links, in order.
-    peers: Vec<usize>,
+    /// The collectives' links in lane 0, as they were at the start.
+    first_lane: Vec<Link>,
     has_route: Vec<bool>,
     links: Links,
     plans: Plans<Program>,
+    windows: Windows,
+    /// Whether the log has said that peers could not reach its buffers.
+    has_declined: bool,
+    /// The collectives made so far, for an error to number. The device also counts replays.
+    calls: u32,
     order: Order,
     packer: Box<Packer>,
 }
@@ -59,7 +68,6 @@ impl Launcher {
         let mut links = Links::new(gpu.clone(), setting.health.clone());
         let (link_count, first_route) = (peers.len(), sizing.lanes * peers.len());
         let mut table = vec![Link::default(); first_route + route_count * sizing.transfer_lanes];
-        let ranks = peers.iter().map(|(peer, _)| *peer).collect();
         for (index, (peer, paths)) in peers.into_iter().enumerate() {
             for (lane, path) in paths.into_iter().enumerate() {
                 table[lane * link_count + index] = links.open(peer, path, sizing.geometry)?;
@@ -81,7 +89,10 @@ impl Launcher {
             status: links.pin(setting.health.status().pages())?,
             scratch: gpu.allocate(sizing.lanes * sizing.scratch_bytes, Coherence::Device)?,
             order: Order::new(&gpu)?,
-            peers: ranks,
+            first_lane: table[..link_count].to_vec(),
+            windows: Windows::default(),
+            has_declined: false,
+            calls: 0,
             plans: Plans::new(),
             packer: Packer::new(),
             setting,
@@ -90,6 +101,10 @@ impl Launcher {
             has_route,
             links,
         })
+    }
+
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        &self.gpu
     }
 
     pub fn has_route(&self, route: Route) -> bool {
@@ -134,7 +149,8 @@ impl Launcher {
     fn route_offset(&self, route: Route) -> usize {
         let sizing = &self.setting.sizing;
         STATE_BYTES
-            + (sizing.lanes * self.peers.len() + route.index() * sizing.transfer_lanes) * size_of::<Link>()
+            + (sizing.lanes * self.first_lane.len() + route.index() * sizing.transfer_lanes)
+                * size_of::<Link>()
     }
 }
 

@@ -51,7 +51,7 @@ fn launch<L: DerefMut<Target = Launcher>>(
     let allowed = ranks.iter().map(|launcher| launcher.setting.sizing.lanes).max().unwrap_or(1);
     let blocks = batch.iter().map(lanes).sum::<usize>().min(allowed);
     let gpu = &ranks[0].gpu;
-    let threads = gpu.info().max_threads;
+    let threads = gpu.max_threads(Kernel::Transfer);
 
     let mut packer = Packer::new();
     packer.push(&[Transfers {

@@ -117,7 +117,7 @@ impl Engine {
         if let Some(route) = request.route {
             return self.transfers.submit(&self.setting.sizing, &mut self.turn, request, route);
         }
-        let plan = self.plans.find(&self.setting, &request.call, |schedule| schedule);
+        let plan = self.plans.find(&self.setting, &request.call, |schedule, _| schedule);
         let ticket = self.turn.open(plan.cut.lanes);
         for lane in &mut self.lanes[..plan.cut.lanes] {
             lane.submit(Run::new(ticket, *request, plan, self.sequence));
