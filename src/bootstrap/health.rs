@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+use super::group::Group;
 use super::mailbox::Mailbox;
 use super::message::Departure;
 use super::node::{Event, Events};
@@ -34,6 +35,8 @@ pub(crate) struct Health {
     /// Wakes tasks once `failure` is set.
     failed: Notify,
     last_call: [AtomicU64; 2],
+    /// For reports, from when the node starts.
+    pub(super) group: OnceLock<Arc<Group>>,
     /// To the node, which may start later.
     events: Events,
     unclaimed: Mutex<Option<UnboundedReceiver<Event>>>,
@@ -53,6 +56,7 @@ impl Health {
             failure: OnceLock::new(),
             failed: Notify::new(),
             last_call: [NO_CALL; 2].map(AtomicU64::new),
+            group: OnceLock::new(),
             events,
             unclaimed: Mutex::new(Some(unclaimed)),
             mailbox: Mutex::default(),
@@ -90,7 +94,11 @@ impl Health {
     /// Fails the communicator with a text that shows both calls.
     #[cold]
     pub fn mismatch(&self, fault: Fault) -> Error {
-        self.fail(report::mismatch((self.rank, fault.mine), (fault.peer, fault.theirs)))
+        self.fail(report::mismatch(
+            self.group.get().map(|group| &**group),
+            (self.rank, fault.mine),
+            (fault.peer, fault.theirs),
+        ))
     }
 
     /// Fails this rank alone. To its peers it has left, which is an error only if they need it.

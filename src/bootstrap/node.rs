@@ -77,6 +77,7 @@ impl Node {
         config: &Config,
     ) -> Result<()> {
         let (events, inbox) = health.claim_events()?;
+        health.group.get_or_init(|| group.clone());
         health.mailbox().unlinked = group.neighbours.iter().copied().collect();
         let mut node = Self {
             service: service.clone(),

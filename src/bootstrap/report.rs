@@ -86,10 +86,13 @@ pub(super) fn loss(group: &Group, rank: usize, fate: Fate, call: Option<Descript
     error.losing(rank)
 }
 
-/// Two ranks, each with its call.
-pub(super) fn mismatch(one: (usize, Descriptor), other: (usize, Descriptor)) -> Error {
-    let [first, second] =
-        [one.min(other), one.max(other)].map(|(rank, call)| format!("rank {rank} called {}", describe(call)));
+/// Two ranks, each with its call and its process.
+pub(super) fn mismatch(group: Option<&Group>, one: (usize, Descriptor), other: (usize, Descriptor)) -> Error {
+    let [first, second] = [one.min(other), one.max(other)].map(|(rank, call)| {
+        let peer = group.and_then(|group| group.peers.get(rank));
+        let process = peer.map(|peer| format!(" [{}: process {}]", peer.hostname, peer.pid));
+        format!("rank {rank} called {}{}", describe(call), process.unwrap_or_default())
+    });
     error!(Mismatch, "ranks disagree: {first}, but {second}")
 }
 

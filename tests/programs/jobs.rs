@@ -88,6 +88,21 @@ fn a_wrong_result_in_any_process_is_in_the_table_and_fails_the_job() {
 }
 
 #[test]
+fn processes_with_different_flags_are_shown_each_call_with_its_process() {
+    let Some(mut command) = mpirun("-np 1 all_reduce_perf -b 8 -e 8 : -np 1 all_reduce_perf -b 16 -e 16")
+    else {
+        return;
+    };
+    let said = output(&mut command, 1);
+    for (rank, count) in [("0", 2), ("1", 4)] {
+        let mut header = said.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let words = header.find(|words| words.starts_with(&["#", "Rank", rank])).unwrap();
+        let call = format!("all_reduce(count {count}, f32, sum) as call 1");
+        assert_says(&said, &[&format!("rank {rank} called {call} [{}: process {}]", words[6], words[4])]);
+    }
+}
+
+#[test]
 fn progress_shows_on_a_terminal_and_nowhere_else() {
     let flags = "-b 1k -e 4k -f 2 -g 2 -n 1";
     let table = output(host(&format!("all_reduce_perf {flags}")).env("TERM", "xterm"), 0);

@@ -273,7 +273,7 @@ impl Judge {
         let heard = self.calls.get(&number).map(|&(rank, call, _)| (rank, call));
         let mut known = own.map(|own| (self.group.rank, own)).into_iter().chain(heard);
         if let Some(other) = known.find(|&(_, other)| other != call) {
-            self.adopt(None, report::mismatch(other, (rank, call)));
+            self.adopt(None, report::mismatch(Some(&self.group), other, (rank, call)));
         } else if heard.is_none() {
             self.calls.insert(number, (rank, call, now));
             self.flood(from, &News::Waiting(rank, call));
