@@ -55,13 +55,13 @@ fn an_error_completion_fails_every_rank() {
 }
 
 #[test]
-fn a_provider_whose_messages_are_shorter_than_a_slot_is_passed_over() {
+fn a_provider_that_cannot_carry_a_slot_or_does_not_open_is_passed_over() {
     on_hosts(2, RXM, &[], |hosts| {
         let strict = Strict::build();
-        let job = Job::start_with(hosts, "1 2", &format!("sum {LARGE}"), |_, command| {
-            strict.apply(command.env("STRICT_FABRIC_SHORT", "1"));
-        });
-        job.success().iter().for_each(|output| Network::Tcp.assert_used(output));
+        for trouble in ["STRICT_FABRIC_SHORT", "STRICT_FABRIC_SHUT"] {
+            let job = Job::start_with(hosts, "1 2", "sum 8", |_, rank| strict.apply(rank.env(trouble, "1")));
+            job.success().iter().for_each(|output| Network::Tcp.assert_used(output));
+        }
     });
 }
 

@@ -6,6 +6,7 @@
 // REAL is the path of the real library. These variables add a trouble each:
 //   STRICT_FABRIC_LOCKS   registration locks its pages
 //   STRICT_FABRIC_SHORT   the largest message is far smaller than a slot
+//   STRICT_FABRIC_SHUT    no domain opens, and the attempt leaves a wild pointer behind
 //   STRICT_FABRIC_FAILS   once a megabyte has been sent, a send ends in an error completion
 #define _GNU_SOURCE
 #undef NDEBUG
@@ -177,6 +178,8 @@ static int open_queue(struct fid_domain *domain, struct fi_cq_attr *attr, struct
 }
 
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain, void *context) {
+  *domain = (struct fid_domain *)1;
+  if (getenv("STRICT_FABRIC_SHUT")) return -FI_EMFILE;
   int result = real_domain(fabric, without_demands(info), domain, context);
   if (result != 0) return result;
   INTERCEPT((*domain)->ops, endpoint, open_endpoint);

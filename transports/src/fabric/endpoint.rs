@@ -111,19 +111,9 @@ impl Endpoint {
             if self.memory_mode & FI_MR_ALLOCATED != 0 {
                 start.write_bytes(0, len);
             }
-            let (domain, key, mut region) = (self.domain, self.regions.len() as u64 + 1, null_mut());
-            self.library.call("fi_mr_reg", |_| {
-                ((*(*domain).mr).reg)(
-                    domain.cast(),
-                    start,
-                    len,
-                    FI_SEND | FI_RECV,
-                    0,
-                    key,
-                    0,
-                    &mut region,
-                    null_mut(),
-                )
+            let (domain, key, access) = (self.domain, self.regions.len() as u64 + 1, FI_SEND | FI_RECV);
+            let region = self.library.make("fi_mr_reg", |_, made| {
+                ((*(*domain).mr).reg)(domain.cast(), start, len, access, 0, key, 0, made, null_mut())
             })?;
             self.regions.push((region, pages.clone()));
             if self.memory_mode & FI_MR_ENDPOINT != 0 {
@@ -213,18 +203,22 @@ impl Endpoint {
         let (library, info, none) = (self.library.clone(), self.info.raw.as_ptr(), null_mut());
         // SAFETY: the info is complete, zeros are the attributes' defaults, and each object is used once open.
         unsafe {
-            library.call("fi_fabric", |fi| (fi.fabric)((*info).fabric_attr, &mut self.fabric, none))?;
-            library.call("fi_domain", |_| {
-                ((*(*self.fabric).ops).domain)(self.fabric, info, &mut self.domain, none)
-            })?;
+            self.fabric =
+                library.make("fi_fabric", |fi, made| (fi.fabric)((*info).fabric_attr, made, none))?;
+            let fabric = self.fabric;
+            self.domain =
+                library.make("fi_domain", |_, made| ((*(*fabric).ops).domain)(fabric, info, made, none))?;
             let (domain, open) = (self.domain, &*(*self.domain).ops);
             let size = (*(*info).tx_attr).size + self.receive_room;
             let mut queue = fi_cq_attr { size, format: FI_CQ_FORMAT_MSG, ..mem::zeroed() };
-            library.call("fi_cq_open", |_| (open.cq_open)(domain, &mut queue, &mut self.queue, none))?;
+            self.queue =
+                library.make("fi_cq_open", |_, made| (open.cq_open)(domain, &mut queue, made, none))?;
             let mut table =
                 fi_av_attr { r#type: (*(*info).domain_attr).av_type, count: peers, ..mem::zeroed() };
-            library.call("fi_av_open", |_| (open.av_open)(domain, &mut table, &mut self.table, none))?;
-            library.call("fi_endpoint", |_| (open.endpoint)(domain, info, &mut self.endpoint, none))?;
+            self.table =
+                library.make("fi_av_open", |_, made| (open.av_open)(domain, &mut table, made, none))?;
+            self.endpoint =
+                library.make("fi_endpoint", |_, made| (open.endpoint)(domain, info, made, none))?;
 
             let (endpoint, mut len) = (self.endpoint, MAX_NAME);
             self.bind(endpoint.cast(), self.table.cast(), 0)?;

@@ -44,6 +44,16 @@ impl Library {
         usize::try_from(code).map_err(|_| self.error(name, -code))
     }
 
+    /// Makes the call `name`, which opens an object. What a call that fails leaves in its place may be freed.
+    pub fn make<T>(
+        &self,
+        name: &'static str,
+        f: impl FnOnce(&Functions, *mut *mut T) -> c_int,
+    ) -> io::Result<*mut T> {
+        let mut made = ptr::null_mut();
+        self.call(name, |fi| f(fi, &mut made)).map(|_| made)
+    }
+
     /// What `code` means for `name`. Of the kind `OutOfMemory` if the limit on locked memory may be to blame.
     pub fn error(&self, name: &str, code: c_int) -> io::Error {
         // SAFETY: `fi_strerror` takes any code, and returns a string that is never freed.
@@ -71,10 +81,10 @@ pub(super) fn is_refusal(error: &io::Error) -> bool {
 /// # Safety
 /// `string` is null, or a C string.
 pub(super) unsafe fn text(string: *const c_char) -> String {
-    // SAFETY: passed on from the caller.
     if string.is_null() {
         String::new()
     } else {
+        // SAFETY: passed on from the caller.
         unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
     }
 }
