@@ -3,7 +3,7 @@
 //! This layer translates arguments and results, and keeps the state that C callers expect the library to
 //! keep: handles, each thread's open group, the latest error. It runs no collective of its own.
 //!
-//! Every function enters through [`boundary`], and only [`pointer`] reads or writes through a caller's
+//! Every function enters through [`boundary`], and only [`mod@pointer`] reads or writes through a caller's
 //! pointer. Any of them may be called from an exit handler, so no thread-local here has a destructor.
 
 #![allow(non_snake_case, reason = "functions have their C names")]
