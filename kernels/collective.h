@@ -4,7 +4,7 @@
 
 DEVICE u64 load_element(const u8* at, Type type) {
   u64 bits;
-  FOR_NUMBER(type, bits = load<typename N::Bits>(at))
+  FOR_NUMBER(type, bits = *(const typename N::Bits*)at)
   return bits;
 }
 
@@ -39,7 +39,7 @@ DEVICE void open_buffers(Lane& lane, u32 index, Slice slice) {
   lane.bases[1] = {task.head.output + slice.offset, task.head.chunk_bytes};
   lane.bases[2] = {task.bias + slice.offset, task.head.chunk_bytes};
   lane.bases[kScratchBase] = {task.scratch + (u64)index * task.scratch_bytes, slice.stride()};
-  lane.skew.any = 0;
+  lane.skewed = 0;
 }
 
 DEVICE bool run_round(Lane& lane, u32 index, Round round, Slice slice) {

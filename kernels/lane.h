@@ -22,10 +22,7 @@ struct Lane {
   Base bases[kFirstLinkBase + 2 * kMaxLinks];
   u8* operands[kMaxOperands];
   Caller caller;
-  union {
-    u8 by_bit[4];  // nonzero if some operand of the round has bit 0, bit 1, or bit 2 or 3 set
-    u32 any;
-  } skew;
+  u32 skewed;  // nonzero if some operand of the round is not at the start of a sector
   u32 failed[2], declined;
 };
 
@@ -67,7 +64,7 @@ DEVICE void resolve(Lane& lane, Round round) {
   FOR_MY_SHARE(i, round.operands()) {
     Base base = lane.bases[operands[i] & 0xffff];
     u8* address = lane.operands[i] = base.start + (operands[i] >> 16) * base.stride;
-    if ((u64)address % 16) lane.skew.by_bit[(u64)address % 2 ? 0 : (u64)address % 4 ? 1 : 2] = 1;
+    if ((u64)address % kSectorBytes) lane.skewed = 1;
   }
   block_barrier();
 }
@@ -78,13 +75,13 @@ DEVICE void run_steps(Lane& lane, Round round, Slice slice) {
   Crew crew;
   u32 crews = round.crews().count, index = round.crews().assign(thread_index(), crew);
   if (index >= crews) return;
-  u32 skew = (lane.skew.any | lane.skew.any >> 7 | lane.skew.any >> 14) & 7;
   ROLLED for (; index < round.steps(); index += crews) {
     u32 where = round.step(index)[0], what = round.step(index)[1];
     u64 start = (where & 0xffff) * head.chunk_bytes + slice.offset;
     if (start >= head.total_bytes) continue;
     u32 bytes = lesser<u64>(slice.bytes, head.total_bytes - start);
-    Step step = {lane.operands + (where >> 16), what & 0xfff, what >> 12 & 0xfff, skew};
+    u8* const* operands = lane.operands + (where >> 16);
+    Step step = {operands, operands + (what & 0xfff), what & 0xfff, what >> 12 & 0xfff, lane.skewed != 0};
     Arithmetic how = arithmetic(head.shape, head.ranks, Action(what >> 24));
     if (what >> 24 == kScale) FOR_NUMBER(how.type, scale<N>(step, lane.task.scalar, bytes, crew))
     else if (step.sources == 1 && how.divisor <= 1) copy(step, bytes, crew);

@@ -10,7 +10,8 @@
 //                               single 8-byte accesses at system scope (4 bytes for a register)
 //   fence_release, fence_full   at system scope; fence_device is a release at device scope
 //   add_device, swap_device     read-modify-writes, only ever on the device's own memory
-//   load_pack, store_pack       16 bytes of plain data
+//   load_pack, store_pack       16 aligned bytes of plain data
+//   load_shared_pack            the same, where a neighbouring thread reads them too
 //   from_half, to_half          IEEE binary16
 #pragma once
 

@@ -1,11 +1,12 @@
 // One step on plain memory: the fused reduce-and-copy under the slots and mapped wires.
 #pragma once
 #include "number.h"
+#include "pack.h"
 
 struct Step {
-  u8* const* operands;  // sources, then targets
+  u8 *const *source, *const *target;
   u32 sources, targets;
-  u32 skew;  // has at least the low four bits that any operand has
+  bool skewed;  // false only if every address is a multiple of `kSectorBytes`
 };
 
 // The threads that share a step, and this thread's place among them.
@@ -25,16 +26,6 @@ struct Crews {
   }
 };
 
-template <class T> DEVICE T load(const u8* at) {
-  if constexpr (sizeof(T) == sizeof(Pack)) return load_pack(at);
-  else return *(const T*)at;
-}
-
-template <class T> DEVICE void store(u8* at, T value) {
-  if constexpr (sizeof(T) == sizeof(Pack)) store_pack(at, value);
-  else *(T*)at = value;
-}
-
 // A thread's `Depth` accesses of type T in one pass. Its neighbours' accesses lie next to each of them.
 template <class T, u32 Depth> struct Batch {
   T item[Depth];
@@ -43,16 +34,27 @@ template <class T, u32 Depth> struct Batch {
 
   // Past the end it reads its first item again, which is cheaper than a branch.
   METHOD void read(const u8* from, u32 first, u32 end, Crew crew) {
-    u32 at = first;
-    UNROLLED for (u32 i = 0; i < Depth; i++, at += crew.size * sizeof(T)) item[i] = load<T>(from + (at < end ? at : first));
+    u32 at[Depth];
+    UNROLLED for (u32 i = 0, next = first; i < Depth; i++, next += crew.size * sizeof(T)) at[i] = next < end ? next : first;
+    if constexpr (sizeof(T) == sizeof(Pack)) load_packs(item, from, at);
+    else UNROLLED for (u32 i = 0; i < Depth; i++) item[i] = *(const T*)(from + at[i]);
   }
 
-  METHOD void write(const Step& step, u32 first, u32 end, Crew crew) const {
+  // Packs go only to aligned targets, unless it `Skews`.
+  template <bool Skews> METHOD void write(const Step& step, u32 first, u32 end, Crew crew) const {
     ROLLED for (u32 target = 0; target < step.targets; target++) {
-      u8* to = step.operands[step.sources + target];
-      u32 at = first;
-      UNROLLED for (u32 i = 0; i < Depth; i++, at += crew.size * sizeof(T))
-        if (at < end) store(to + at, item[i]);
+      u8* to = step.target[target] + first;
+      bool aligned = (u64)to % sizeof(T) == 0;
+      UNROLLED for (u32 i = 0, at = 0; i < Depth; i++, at += crew.size * sizeof(T)) {
+        if constexpr (sizeof(T) != sizeof(Pack)) {
+          if (first + at < end) *(T*)(to + at) = item[i];
+        } else if (aligned && first + at < end) {
+          store_pack(to + at, item[i]);
+        }
+      }
+      if constexpr (sizeof(T) == sizeof(Pack) && Skews)
+        if (!aligned) UNROLLED for (u32 i = 0, at = 0; i < Depth; i++, at += crew.size * sizeof(T))
+          if (first + at < end) store_skewed(to + at, item[i]);
     }
   }
 
@@ -72,8 +74,8 @@ template <class T, u32 Depth> struct Batch {
 template <class T, u32 Depth> DEVICE void copy_span(const Step& step, u32 start, u32 end, Crew crew) {
   FOR_PASSES(at) {
     Batch<T, Depth> batch;
-    batch.read(step.operands[0], at, end, crew);
-    batch.write(step, at, end, crew);
+    batch.read(step.source[0], at, end, crew);
+    batch.template write<false>(step, at, end, crew);
   }
 }
 
@@ -82,7 +84,7 @@ DEVICE void write_sums(const Step& step, const Arithmetic& how, typename N::Wide
   average<N>(sums, how);
   Items result = {};
   UNROLLED for (u32 i = 0; i < Count; i++) result.template set<N>(i, sums[i]);
-  result.write(step, at, end, crew);
+  result.template write<true>(step, at, end, crew);
 }
 
 // Any operator. Each source is loaded while the one before it is folded in.
@@ -90,15 +92,13 @@ template <class N, class T, u32 Depth>
 DEVICE void reduce_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
   using Items = Batch<T, Depth>;
   FOR_PASSES(at) {
-    typename N::Wide sums[Items::template kElements<N>];
-    Items current, next;
-    current.read(step.operands[0], at, end, crew);
-    next.read(step.operands[step.sources > 1], at, end, crew);
-    begin<N>(sums, current);
-    ROLLED for (u32 source = 2; source <= step.sources; source++) {
+    typename N::Wide sums[Items::template kElements<N>] = {};
+    Items current, next = {};
+    ROLLED for (u32 source = 0; source <= step.sources; source++) {
       current = next;
-      if (source < step.sources) next.read(step.operands[source], at, end, crew);
-      fold<N>(sums, current, how);
+      if (source < step.sources) next.read(step.source[source], at, end, crew);
+      if (source == 1) begin<N>(sums, current);
+      if (source > 1) fold<N>(sums, current, how);
     }
     write_sums<N, Items>(step, how, sums, at, end, crew);
   }
@@ -114,8 +114,8 @@ DEVICE void sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end
     UNROLLED for (float& sum : sums) sum = -0.0f;
     ROLLED for (u32 source = 0; source < step.sources; source += 2) {
       Items even, odd;
-      even.read(step.operands[source], at, end, crew);
-      odd.read(step.operands[lesser(source + 1, step.sources - 1)], at, end, crew);
+      even.read(step.source[source], at, end, crew);
+      odd.read(step.source[lesser(source + 1, step.sources - 1)], at, end, crew);
       fold<N>(sums, even, {how.type, kSum, 0});
       if (source + 1 < step.sources) fold<N>(sums, odd, {how.type, kSum, 0});
     }
@@ -123,28 +123,44 @@ DEVICE void sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end
   }
 }
 
-// Copies in the widest accesses that all addresses allow.
-DEVICE void copy(const Step& step, u32 bytes, Crew crew) {
-  u32 done = 0;
-  if (step.skew % 16 == 0) copy_span<Pack, 8>(step, 0, done = bytes & ~15u, crew);
-  else if (step.skew % 4 == 0) copy_span<u32, 16>(step, 0, done = bytes & ~3u, crew);
-  else if (step.skew % 2 == 0) copy_span<u16, 16>(step, 0, done = bytes & ~1u, crew);
-  if (done < bytes) copy_span<u8, 8>(step, done, bytes, crew);
+// The bytes of a step that go in packs. They start where the first target has a sector, since writing part of one
+// costs a read. Skewed loads reach up to 15 bytes further each way, which must still be the step's.
+struct Body {
+  u32 start, end;
+
+  DEVICE Body of(const Step& step, u32 bytes) {
+    if (!step.skewed) return {0, bytes & ~15u};
+    u32 start = 16 + (0u - 16 - (u32)(u64)step.target[0]) % kSectorBytes;
+    return bytes < start + 16 ? Body{0, 0} : Body{start, start + ((bytes - start - 16) & ~15u)};
+  }
+};
+
+// Runs `work` on the bytes before the body and on those after it, from opposite ends of the crew.
+#define FOR_EDGES(body, work)                                                           \
+  if (body.start > 0 || body.end < bytes) ROLLED for (u32 side = 0; side < 2; side++) { \
+    u32 start = side ? body.end : 0, end = side ? bytes : body.start;                   \
+    Crew edge = {side ? crew.size - 1 - crew.member : crew.member, crew.size};          \
+    work;                                                                               \
+  }
+
+// Targets that lie alike within a pack are served together. A copy leaves its source as it was, even in place.
+DEVICE void copy(Step step, u32 bytes, Crew crew) {
+  ROLLED for (u32 left = step.targets; left > 0; left -= step.targets, step.target += step.targets) {
+    step.targets = step.skewed ? 1 : left;
+    while (step.targets < left && ((u64)step.target[step.targets] - (u64)step.target[0]) % 16 == 0) step.targets++;
+    Body body = Body::of(step, bytes);
+    FOR_EDGES(body, (copy_span<u8, 2>(step, start, end, edge)))
+    copy_span<Pack, 8>(step, body.start, body.end, crew);
+  }
 }
 
-// Reduces in packs as far as the addresses allow, and the rest in single elements.
 template <class N> DEVICE void reduce(const Step& step, const Arithmetic& how, u32 bytes, Crew crew) {
   using Bits = typename N::Bits;
-  u32 packed = step.skew % 16 == 0 ? bytes & ~15u : 0;
-  if constexpr (!N::kInteger && (sizeof(Bits) == 2 || sizeof(Bits) == 4)) {
-    if (how.op == kSum) {
-      if (packed) sum_span<N, Pack, 4>(step, how, 0, packed, crew);
-      if (packed < bytes) sum_span<N, Bits, 8>(step, how, packed, bytes, crew);
-      return;
-    }
-  }
-  if (packed) reduce_span<N, Pack, sizeof(Bits) < 4 ? 1 : 2>(step, how, 0, packed, crew);
-  if (packed < bytes) reduce_span<N, Bits, 1>(step, how, packed, bytes, crew);
+  Body body = Body::of(step, bytes);
+  FOR_EDGES(body, (reduce_span<N, Bits, 1>(step, how, start, end, edge)))
+  if constexpr (!N::kInteger && (sizeof(Bits) == 2 || sizeof(Bits) == 4))
+    if (how.op == kSum) return sum_span<N, Pack, 4>(step, how, body.start, body.end, crew);
+  reduce_span<N, Pack, sizeof(Bits) < 4 ? 1 : 2>(step, how, body.start, body.end, crew);
 }
 
 // Multiplies the one source by `scalar`.
@@ -153,8 +169,8 @@ template <class N> DEVICE void scale(const Step& step, u64 scalar, u32 end, Crew
   constexpr u32 Depth = 2, start = 0;
   FOR_PASSES(at) {
     Batch<T, Depth> batch;
-    batch.read(step.operands[0], at, end, crew);
+    batch.read(step.source[0], at, end, crew);
     UNROLLED for (u32 i = 0; i < Depth; i++) batch.template set<N>(i, batch.template element<N>(i) * N::widen((T)scalar));
-    batch.write(step, at, end, crew);
+    batch.template write<false>(step, at, end, crew);
   }
 }

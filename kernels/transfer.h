@@ -110,7 +110,7 @@ DEVICE void run_transfers(Exchange& exchange, const Arguments& arguments) {
 
     ROLLED for (u32 i = 0; i < count; i++) {
       u8* const* move = exchange.moves[i];
-      if (exchange.bytes[i]) copy({move, 1, 1, (u32)((u64)move[0] | (u64)move[1])}, exchange.bytes[i], {me, threads});
+      if (exchange.bytes[i]) copy({move, move + 1, 1, 1, ((u64)move[0] | (u64)move[1]) % kSectorBytes != 0}, exchange.bytes[i], {me, threads});
     }
     block_barrier();
     if (!ready) continue;

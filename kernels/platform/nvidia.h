@@ -84,6 +84,14 @@ DEVICE Pack load_pack(const u8* at) {
   return pack;
 }
 
+DEVICE Pack load_shared_pack(const u8* at) {
+  Pack pack;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+               : "l"(at));
+  return pack;
+}
+
 DEVICE void store_pack(u8* at, Pack pack) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(pack.word[0]), "r"(pack.word[1]),
                "r"(pack.word[2]), "r"(pack.word[3]));

@@ -22,6 +22,9 @@ const PLAIN_LANE_BYTES: usize = 16 * KIB;
 /// Between hosts each lane costs the progress proxy a send and a receive.
 const NETWORK_LANE_BYTES: usize = 128 * KIB;
 
+/// A GPU rank's slots for collectives. Less makes large calls wait more often; more leaves the L2 cache.
+const GPU_SLOTS_BYTES: usize = 16 * MIB;
+
 /// The sizes that the ranks of a communicator share.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizing {
@@ -78,9 +81,10 @@ impl Sizing {
                 (1, ring(tune("T_DEPTH", 4), (tune("T_SLOT", 256) * KIB / peers).max(16 * KIB)), MIB)
             }
             Engine::Gpu => {
-                let slot_bytes = (tune("T_SLOT", 128) * KIB / peers).max(4 * KIB);
+                let share = tune("T_SLOTS", GPU_SLOTS_BYTES) / 2 / peers / blocks.next_power_of_two();
+                let slot_bytes = share.clamp(4 * KIB, 128 * KIB);
                 let line_bytes = line_bytes(topology.ranks(), blocks);
-                (blocks, Geometry { depth: tune("T_DEPTH", 2), slot_bytes, line_bytes }, 32 * KIB)
+                (blocks, Geometry { depth: 2, slot_bytes, line_bytes }, 32 * KIB)
             }
         };
         let transfer_lanes = lanes.div_ceil(2).min(TRANSFER_LANES);
