@@ -1,5 +1,5 @@
 // Times a library with the NCCL C ABI on NVIDIA GPUs, and checks every element that it delivers.
-// A thread per rank; rank r is on GPU r modulo their number. compare_gpu.py builds and runs it.
+// A thread per rank; rank r is on GPU r modulo their number. compare.py builds and runs it.
 //
 //   gpu_timing LIBRARY [ranks=2] [calls=all_reduce,all_gather] [sizes=1024,65536] [type=f32|bf16|f16]
 //              [offset=ELEMENTS] [in_place=1] [windows=1]
