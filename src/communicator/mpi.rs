@@ -36,6 +36,9 @@ impl Communicator {
 /// this returns, so a rank that fails later can leave without waiting for the others.
 #[cfg(feature = "programs")]
 pub(crate) fn launch() -> Result<Option<crate::bootstrap::Launch>> {
+    /// Twice what Open MPI takes on a few hosts.
+    const MPI_DESCRIPTORS: usize = 32;
+
     let is_set = |name| std::env::var_os(name).is_some();
     // torchrun's ranks inherit the variables of an mpirun that started torchrun.
     if is_set("TORCHELASTIC_RUN_ID")
@@ -43,6 +46,14 @@ pub(crate) fn launch() -> Result<Option<crate::bootstrap::Launch>> {
     {
         return Ok(None);
     }
+    // Short of descriptors, MPI's own start-up hangs, or aborts with another cause.
+    let open = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    drop(
+        (0..MPI_DESCRIPTORS)
+            .map(open)
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(|cause| Error::system("start MPI", cause))?,
+    );
     let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled)
         .ok_or_else(|| error!(InvalidUsage, "MPI has been started already"))?;
     let world = universe.world();

@@ -16,9 +16,7 @@ on_every_network!(both_programs_are_right_on_host_ranks, both_programs_are_right
 
 fn both_programs_are_right_on_host_ranks(network: Network) {
     on_hosts(4, network, &[], |hosts| {
-        for (program, ranks_a_host) in
-            [ALL_GATHER_PERF, ALL_REDUCE_PERF].map(|it| [(it, 1), (it, 2)]).concat()
-        {
+        for &(program, ranks_a_host, _) in runs(network) {
             check_run(hosts, mpirun(hosts, ranks_a_host).arg(program), 4 * ranks_a_host, "device host");
         }
     });
@@ -26,16 +24,23 @@ fn both_programs_are_right_on_host_ranks(network: Network) {
 
 fn both_programs_are_right_on_gpu_ranks(network: Network) {
     on_hosts(4, network, &[], |hosts| {
-        let run = |program, ranks_a_host, flags: &[&str]| {
+        for &(program, ranks_a_host, replays) in runs(network) {
             let mut command = mpirun(hosts, ranks_a_host);
-            command.envs(tools::stand_in_env().unwrap()).arg(program).args(flags);
+            command.envs(tools::stand_in_env().unwrap()).args([program, "-G", replays]);
             check_run(hosts, &mut command, 4 * ranks_a_host, "device hip");
-        };
-        run(ALL_GATHER_PERF, 1, &["-G", "2"]);
-        run(ALL_GATHER_PERF, 2, &[]);
-        run(ALL_REDUCE_PERF, 1, &[]);
-        run(ALL_REDUCE_PERF, 2, &["-G", "2"]);
+        }
     });
+}
+
+/// The program, the ranks of a host, and how often GPU ranks replay a graph. A fabric is slow to start.
+fn runs(network: Network) -> &'static [(&'static str, usize, &'static str)] {
+    const RUNS: &[(&str, usize, &str)] = &[
+        (ALL_GATHER_PERF, 1, "2"),
+        (ALL_REDUCE_PERF, 2, "0"),
+        (ALL_GATHER_PERF, 2, "0"),
+        (ALL_REDUCE_PERF, 1, "2"),
+    ];
+    if matches!(network, Network::Tcp) { RUNS } else { &RUNS[..2] }
 }
 
 #[test]
@@ -54,7 +59,29 @@ fn a_job_without_a_meeting_place_is_told_what_to_set() {
     });
 }
 
-/// With the feature `mpi`, it is MPI's own start-up that meets the limit.
+/// The other ranks are still inside MPI's start-up, where only mpirun can end them.
+#[test]
+#[cfg(feature = "mpi")]
+fn a_rank_with_too_few_descriptors_says_so_before_it_starts_mpi() {
+    const WRAPPER: &str = r#"[ $OMPI_COMM_WORLD_RANK != 2 ] || ulimit -n $0; exec "$@""#;
+
+    on_hosts(4, Network::Tcp, &[], |hosts| {
+        let succeeds = |limit: &usize| {
+            let mut command = mpirun(hosts, 1);
+            command.args(["sh", "-c", WRAPPER, &limit.to_string(), ALL_GATHER_PERF]);
+            let ended = Process::run(command.args("-b 4K -e 4K -n 1 -w 0".split(' ')));
+            if ended.status.success() {
+                hosts.network.assert_used(&ended.output);
+                return true;
+            }
+            let is_named = ended.output.contains(&format!("(ulimit -n) is {limit}"));
+            assert!(ended.status.code() == Some(1) && is_named, "{ended}");
+            false
+        };
+        assert!((4..100).step_by(8).find(succeeds).is_some_and(|enough| enough > 20));
+    });
+}
+
 #[test]
 #[cfg(not(feature = "mpi"))]
 fn a_gpu_rank_with_too_few_descriptors_says_so_and_all_end_cleanly() {
@@ -122,7 +149,9 @@ fn check_run(hosts: &Hosts, command: &mut Command, ranks: usize, device: &str) {
     command.args(["-b", "64", "-e", &LARGEST.to_string(), "-f", "64", "-n", "1", "-w", "0"]);
     let mut output = String::new();
     let sent = hosts.traffic(|| output = Process::run(command).success());
-    assert!(output.contains(&format!("{ranks} ranks in {ranks} processes on 4 hosts")), "{output}");
+    let launcher = if cfg!(feature = "mpi") { "MPI" } else { "Open MPI" };
+    let job = format!("{ranks} ranks in {ranks} processes on 4 hosts, started by {launcher}");
+    assert!(output.contains(&job), "{output}");
     assert_eq!(output.matches(device).count(), ranks, "{output}");
     assert_eq!(after("# Out of bounds values : ", &output), "0 OK", "{output}");
     hosts.network.assert_used(&output);

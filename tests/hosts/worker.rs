@@ -52,10 +52,10 @@ impl Worker {
     pub unsafe fn submit(&self, requests: impl IntoIterator<Item = Request>) -> Result<()> {
         let stream: *mut c_void = self.stream.as_ref().map_or(std::ptr::null_mut(), Stream::as_raw);
         let mut group = Group::new();
-        // SAFETY: passed on from the caller.
-        requests
-            .into_iter()
-            .try_for_each(|request| unsafe { group.push(&self.communicator, request, stream) })?;
+        for request in requests {
+            // SAFETY: passed on from the caller.
+            unsafe { group.push(&self.communicator, request, stream) }?;
+        }
         group.run()
     }
 
