@@ -94,7 +94,9 @@ impl Fifo {
     /// If a port does not lie within its pages.
     pub fn new(mine: Port, theirs: Port, geometry: Geometry) -> Self {
         let start = |port: &Port| {
-            assert!(port.offset % 128 == 0 && port.offset + geometry.port_bytes() <= port.pages.size());
+            assert!(
+                port.offset.is_multiple_of(128) && port.offset + geometry.port_bytes() <= port.pages.size()
+            );
             port.pages.as_ptr().wrapping_add(port.offset)
         };
         let (sent, received, credit) = (0, 0, 0);
