@@ -104,6 +104,17 @@ impl Member {
     /// Joins the communicator whose rank `i` is `members[i]` of this one, which may have failed. All
     /// members pass the same `salt`, and another one each time.
     pub fn derive(&self, members: &[usize], salt: u64, config: &Config, health: Arc<Health>) -> Result<Self> {
+        self.derive_unlinked(members, salt, config, health)?.linked()
+    }
+
+    /// The part of [`derive`](Self::derive) that waits for nobody. From here on the others hear of a failure.
+    pub fn derive_unlinked(
+        &self,
+        members: &[usize],
+        salt: u64,
+        config: &Config,
+        health: Arc<Health>,
+    ) -> Result<Self> {
         let group = self.group.subset(members, salt).ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -111,7 +122,7 @@ impl Member {
                 self.rank()
             )
         })?;
-        Self::start(self.service.clone(), group, config, health)?.linked()
+        Self::start(self.service.clone(), group, config, health)
     }
 
     fn start(service: Arc<Service>, group: Group, config: &Config, health: Arc<Health>) -> Result<Self> {
@@ -121,7 +132,7 @@ impl Member {
     }
 
     /// Waits for the links, without which a death would go unnoticed.
-    fn linked(self) -> Result<Self> {
+    pub fn linked(self) -> Result<Self> {
         self.health.wait(self.deadline(), |mailbox| {
             mailbox.unlinked.first().map_or(Ok(()), |&peer| Err(Some(peer)))
         })?;

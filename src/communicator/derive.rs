@@ -58,17 +58,7 @@ impl Communicator {
 
     pub(crate) fn start_split(&self, color: Option<u32>, key: i32, config: Config) -> Result<Starting> {
         self.status_unless_revoked()?;
-        self.start_child(self.rank(), None, config, move |turn, config| {
-            let wishes = turn.all_gather(&(color, key))?;
-            let mut members: Vec<_> =
-                (0..wishes.len()).filter(|&rank| color.is_some() && wishes[rank].0 == color).collect();
-            members.sort_by_key(|&rank| wishes[rank].1);
-            let Some(rank) = members.iter().position(|&rank| rank == turn.parent.setting.rank) else {
-                return Ok(None);
-            };
-            let health = Health::new(rank, members.len())?;
-            turn.derive(members, config, health).map(Some)
-        })
+        self.start_child(self.rank(), None, config, move |turn, config| turn.split(color, key, config))
     }
 
     pub(crate) fn start_shrink(&self, excluded: &[usize], config: Config) -> Result<Starting> {
@@ -172,14 +162,38 @@ impl Turn {
     }
 
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, mine: &T) -> Result<Vec<T>> {
+        self.meeting()?.all_gather(mine)
+    }
+
+    /// Where all of the parent's ranks can talk.
+    fn meeting(&self) -> Result<Arc<Member>> {
         let Rank { member, config, children, .. } = &*self.parent;
         if !children.lock().is_revoked {
-            return member.all_gather(mine);
+            return Ok(member.clone());
         }
         // The parent's links carry nothing any more, so the same ranks meet anew.
         let all: Vec<_> = (0..member.peers().len()).collect();
         let health = Health::new(member.rank(), all.len())?;
-        member.derive(&all, self.count(&all), config, health)?.all_gather(mine)
+        member.derive(&all, self.count(&all), config, health).map(Arc::new)
+    }
+
+    fn split(self, color: Option<u32>, key: i32, config: Config) -> Result<Option<Communicator>> {
+        let (meeting, device) = (self.meeting()?, self.parent.device);
+        let wishes = meeting.all_gather(&(color, key))?;
+        let mut members: Vec<_> =
+            (0..wishes.len()).filter(|&rank| color.is_some() && wishes[rank].0 == color).collect();
+        members.sort_by_key(|&rank| wishes[rank].1);
+        let Some(rank) = members.iter().position(|&rank| rank == meeting.rank()) else {
+            return meeting.all_gather(&()).map(|_| None);
+        };
+        let health = Health::new(rank, members.len())?;
+        let member =
+            self.parent.member.derive_unlinked(&members, self.count(&members), &config, health.clone())?;
+        // An abort can end the first round on one rank and not on another, who would then wait for it until the
+        // deadline. Whoever gets through a second knows that all are in the child, where failures are passed on.
+        meeting.all_gather(&()).map_err(|error| health.fail(error))?;
+        drop((meeting, self));
+        equip(member.linked()?, device, config, health).map(Some)
     }
 
     fn derive(self, members: Vec<usize>, config: Config, health: Arc<Health>) -> Result<Communicator> {

@@ -3,9 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Barrier;
-use std::thread;
+use std::time::Duration;
+use std::{iter, thread};
 
-use convoke::{Collectives, Communicator, Device, Op};
+use convoke::{Collectives, Communicator, Device, ErrorKind, Op};
 
 use crate::job::{Job, Site};
 use crate::rank::{LARGE, MEDIUM, TINY, Work};
@@ -114,6 +115,25 @@ fn abort_destroy_and_shutdown_may_race_calls_requests_splits_and_queries() {
                 assert_eq!(endings[round % 3](comms[0]), SUCCESS);
             });
             assert_eq!(convokeShutdown(), SUCCESS);
+        }
+    });
+}
+
+#[test]
+fn an_abort_at_any_point_of_a_split_reaches_the_other_rank() {
+    Job::new(Site::Host, 1).env("CONVOKE_TIMEOUT", 20).run(|_| {
+        for round in 0..200 {
+            let ranks = Communicator::threads(&[Device::Host; 2]).unwrap();
+            thread::scope(|scope| {
+                for rank in &ranks {
+                    scope.spawn(move || {
+                        let failure = iter::repeat_with(|| rank.split(Some(0), 0)).find(Result::is_err);
+                        assert_ne!(failure.unwrap().unwrap_err().kind(), ErrorKind::Timeout);
+                    });
+                }
+                thread::sleep(Duration::from_micros(5 * round));
+                ranks[round as usize % 2].abort();
+            });
         }
     });
 }
