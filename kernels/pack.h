@@ -19,24 +19,20 @@ DEVICE Pack splice(Pack low, Pack high, u32 skew) {
   return low;
 }
 
-// The offsets differ by whole packs. A skewed pack is cut from the two aligned ones around it.
-template <u32 Count> DEVICE void load_packs(Pack (&packs)[Count], const u8* from, const u32 (&at)[Count]) {
-  u32 skew = ((u32)(u64)from + at[0]) % 16;
-  if (skew == 0) {
-    UNROLLED for (u32 i = 0; i < Count; i++) packs[i] = load_pack(from + at[i]);
-    return;
-  }
-  UNROLLED for (u32 i = 0; i < Count; i++) {
-    const u8* low = from - skew + at[i];
-    packs[i] = splice(load_shared_pack(low), load_shared_pack(low + 16), skew);
-  }
+// Each pack starts `skew` bytes after an aligned address, and is cut from the two aligned packs there.
+template <u32 Count> DEVICE void load_skewed(Pack (&packs)[Count], const u8* from, const u32 (&at)[Count], u32 skew) {
+  UNROLLED for (u32 i = 0; i < Count; i++) packs[i] = splice(load_shared_pack(from + at[i]), load_shared_pack(from + at[i] + 16), skew);
 }
 
 OUTLINED void store_skewed(u8* at, u32 first, u32 second, u32 third, u32 fourth) {
-  ROLLED for (u32 i = 0; i < 4; i++, at += 4, first = second, second = third, third = fourth) {
-    if ((u64)at % 4 == 0) *(u32*)at = first;
-    else if ((u64)at % 2 == 0) ((u16*)at)[0] = first, ((u16*)at)[1] = first >> 16;
-    else UNROLLED for (u32 byte = 0; byte < 4; byte++) at[byte] = first >> 8 * byte;
+  u32 words[] = {first, second, third, fourth};
+  if ((u64)at % 4 == 0) {
+    UNROLLED for (u32 i = 0; i < 4; i++) ((u32*)at)[i] = words[i];
+  } else if ((u64)at % 2 == 0) {
+    *(u16*)at = first, *(u16*)(at + 14) = fourth >> 16;
+    UNROLLED for (u32 i = 0; i < 3; i++) ((u32*)(at + 2))[i] = words[i] >> 16 | words[i + 1] << 16;
+  } else {
+    UNROLLED for (u32 i = 0; i < 16; i++) at[i] = words[i / 4] >> i % 4 * 8;
   }
 }
 

@@ -26,8 +26,19 @@ struct Crews {
   }
 };
 
+template <class T> DEVICE T load(const u8* at) {
+  if constexpr (sizeof(T) == sizeof(Pack)) return load_pack(at);
+  else return *(const T*)at;
+}
+
+template <class T> DEVICE void store(u8* at, T value) {
+  if constexpr (sizeof(T) == sizeof(Pack)) store_pack(at, value);
+  else *(T*)at = value;
+}
+
 // A thread's `Depth` accesses of type T in one pass. Its neighbours' accesses lie next to each of them.
-template <class T, u32 Depth> struct Batch {
+// Only if it `Skews` may packs be misaligned, which takes more registers.
+template <class T, u32 Depth, bool Skews = false> struct Batch {
   T item[Depth];
 
   template <class N> static constexpr u32 kElements = Depth * sizeof(T) / sizeof(typename N::Bits);
@@ -36,25 +47,20 @@ template <class T, u32 Depth> struct Batch {
   METHOD void read(const u8* from, u32 first, u32 end, Crew crew) {
     u32 at[Depth];
     UNROLLED for (u32 i = 0, next = first; i < Depth; i++, next += crew.size * sizeof(T)) at[i] = next < end ? next : first;
-    if constexpr (sizeof(T) == sizeof(Pack)) load_packs(item, from, at);
-    else UNROLLED for (u32 i = 0; i < Depth; i++) item[i] = *(const T*)(from + at[i]);
+    if constexpr (Skews)
+      if (u32 skew = ((u32)(u64)from + first) % 16) return load_skewed(item, from - skew, at, skew);
+    UNROLLED for (u32 i = 0; i < Depth; i++) item[i] = load<T>(from + at[i]);
   }
 
-  // Packs go only to aligned targets, unless it `Skews`.
-  template <bool Skews> METHOD void write(const Step& step, u32 first, u32 end, Crew crew) const {
+  METHOD void write(const Step& step, u32 first, u32 end, Crew crew) const {
     ROLLED for (u32 target = 0; target < step.targets; target++) {
-      u8* to = step.target[target] + first;
-      bool aligned = (u64)to % sizeof(T) == 0;
-      UNROLLED for (u32 i = 0, at = 0; i < Depth; i++, at += crew.size * sizeof(T)) {
-        if constexpr (sizeof(T) != sizeof(Pack)) {
-          if (first + at < end) *(T*)(to + at) = item[i];
-        } else if (aligned && first + at < end) {
-          store_pack(to + at, item[i]);
-        }
-      }
-      if constexpr (sizeof(T) == sizeof(Pack) && Skews)
-        if (!aligned) UNROLLED for (u32 i = 0, at = 0; i < Depth; i++, at += crew.size * sizeof(T))
-          if (first + at < end) store_skewed(to + at, item[i]);
+      u8* to = step.target[target];
+      bool skewed = Skews && ((u32)(u64)to + first) % 16;
+      UNROLLED for (u32 i = 0, at = first; i < Depth; i++, at += crew.size * sizeof(T))
+        if (at < end && !skewed) store(to + at, item[i]);
+      if constexpr (Skews)
+        if (skewed) UNROLLED for (u32 i = 0, at = first; i < Depth; i++, at += crew.size * sizeof(T))
+          if (at < end) store_skewed(to + at, item[i]);
     }
   }
 
@@ -71,11 +77,11 @@ template <class T, u32 Depth> struct Batch {
 
 #define FOR_PASSES(at) ROLLED for (u32 at = start + crew.member * sizeof(T); at < end; at += Depth * crew.size * sizeof(T))
 
-template <class T, u32 Depth> DEVICE void copy_span(const Step& step, u32 start, u32 end, Crew crew) {
+template <class T, u32 Depth, bool Skews = false> DEVICE void copy_span(const Step& step, u32 start, u32 end, Crew crew) {
   FOR_PASSES(at) {
-    Batch<T, Depth> batch;
+    Batch<T, Depth, Skews> batch;
     batch.read(step.source[0], at, end, crew);
-    batch.template write<false>(step, at, end, crew);
+    batch.write(step, at, end, crew);
   }
 }
 
@@ -84,13 +90,13 @@ DEVICE void write_sums(const Step& step, const Arithmetic& how, typename N::Wide
   average<N>(sums, how);
   Items result = {};
   UNROLLED for (u32 i = 0; i < Count; i++) result.template set<N>(i, sums[i]);
-  result.template write<true>(step, at, end, crew);
+  result.write(step, at, end, crew);
 }
 
 // Any operator. Each source is loaded while the one before it is folded in.
-template <class N, class T, u32 Depth>
+template <class N, class T, u32 Depth, bool Skews = false>
 DEVICE void reduce_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
-  using Items = Batch<T, Depth>;
+  using Items = Batch<T, Depth, Skews>;
   FOR_PASSES(at) {
     typename N::Wide sums[Items::template kElements<N>] = {};
     Items current, next = {};
@@ -105,9 +111,9 @@ DEVICE void reduce_span(const Step& step, const Arithmetic& how, u32 start, u32 
 }
 
 // The sums of training. Sources are loaded two at a time, to keep `2 * Depth` loads in flight.
-template <class N, class T, u32 Depth>
+template <class N, class T, u32 Depth, bool Skews = false>
 DEVICE void sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
-  using Items = Batch<T, Depth>;
+  using Items = Batch<T, Depth, Skews>;
   FOR_PASSES(at) {
     float sums[Items::template kElements<N>];
     // Adding to minus zero changes no value.
@@ -135,32 +141,41 @@ struct Body {
   }
 };
 
-// Runs `work` on the bytes before the body and on those after it, from opposite ends of the crew.
-#define FOR_EDGES(body, work)                                                           \
-  if (body.start > 0 || body.end < bytes) ROLLED for (u32 side = 0; side < 2; side++) { \
-    u32 start = side ? body.end : 0, end = side ? bytes : body.start;                   \
-    Crew edge = {side ? crew.size - 1 - crew.member : crew.member, crew.size};          \
-    work;                                                                               \
+// Runs `work` on the bytes before the body and on those after it: fewer than 64 each. In a short step that takes
+// as long as the body, so a large crew gives its last two warps to it, and they leave the body to the others.
+#define FOR_EDGES(body, crew, work)                                                     \
+  if (body.start > 0 || body.end < bytes) {                                             \
+    u32 spared = crew.size >= 128 && bytes <= 48 << 10 ? 64 : 0;                        \
+    ROLLED for (u32 side = 0; side < 2; side++) {                                       \
+      u32 start = side ? body.end : 0, end = side ? bytes : body.start;                 \
+      Crew edge = {(crew.size - 1 - crew.member) ^ side * spared / 2, crew.size};       \
+      work;                                                                             \
+    }                                                                                   \
+    if (crew.member >= (crew.size -= spared)) body.end = body.start;                    \
   }
 
 // Targets that lie alike within a pack are served together. A copy leaves its source as it was, even in place.
-DEVICE void copy(Step step, u32 bytes, Crew crew) {
+DEVICE void copy(Step step, u32 bytes, Crew whole) {
   ROLLED for (u32 left = step.targets; left > 0; left -= step.targets, step.target += step.targets) {
     step.targets = step.skewed ? 1 : left;
     while (step.targets < left && ((u64)step.target[step.targets] - (u64)step.target[0]) % 16 == 0) step.targets++;
     Body body = Body::of(step, bytes);
-    FOR_EDGES(body, (copy_span<u8, 2>(step, start, end, edge)))
-    copy_span<Pack, 8>(step, body.start, body.end, crew);
+    Crew crew = whole;
+    FOR_EDGES(body, crew, (copy_span<u8, 2>(step, start, end, edge)))
+    if (step.skewed) copy_span<Pack, 4, true>(step, body.start, body.end, crew);
+    else copy_span<Pack, 8>(step, 0, body.end, crew);
   }
 }
 
 template <class N> DEVICE void reduce(const Step& step, const Arithmetic& how, u32 bytes, Crew crew) {
   using Bits = typename N::Bits;
   Body body = Body::of(step, bytes);
-  FOR_EDGES(body, (reduce_span<N, Bits, 1>(step, how, start, end, edge)))
-  if constexpr (!N::kInteger && (sizeof(Bits) == 2 || sizeof(Bits) == 4))
-    if (how.op == kSum) return sum_span<N, Pack, 4>(step, how, body.start, body.end, crew);
-  reduce_span<N, Pack, sizeof(Bits) < 4 ? 1 : 2>(step, how, body.start, body.end, crew);
+  FOR_EDGES(body, crew, (reduce_span<N, Bits, 1>(step, how, start, end, edge)))
+  if constexpr (!N::kInteger && (sizeof(Bits) == 2 || sizeof(Bits) == 4)) {
+    if (how.op == kSum && step.skewed) return sum_span<N, Pack, sizeof(Bits) == 4 ? 3 : 2, true>(step, how, body.start, body.end, crew);
+    if (how.op == kSum) return sum_span<N, Pack, 4>(step, how, 0, body.end, crew);
+  }
+  reduce_span<N, Pack, sizeof(Bits) < 4 ? 1 : 2, true>(step, how, body.start, body.end, crew);
 }
 
 // Multiplies the one source by `scalar`.
@@ -171,6 +186,6 @@ template <class N> DEVICE void scale(const Step& step, u64 scalar, u32 end, Crew
     Batch<T, Depth> batch;
     batch.read(step.source[0], at, end, crew);
     UNROLLED for (u32 i = 0; i < Depth; i++) batch.template set<N>(i, batch.template element<N>(i) * N::widen((T)scalar));
-    batch.template write<false>(step, at, end, crew);
+    batch.write(step, at, end, crew);
   }
 }

@@ -5,15 +5,16 @@ use std::fmt;
 use super::cost::forecast;
 use super::{Engine, Mapping, Topology};
 use crate::call::{Call, Collective};
-use crate::executor::sizing::tune;
 use crate::schedule::Wire;
 
 const KIB: usize = 1024;
 
 /// Host ranks use the flagged wire while a message has at most this many bytes.
-const HOST_FLAGGED_MESSAGE: usize = 112;
+const HOST_FLAGGED_MESSAGE: usize = 48;
 /// Host ranks use one shot while the buffer times the number of peers is at most this.
 const HOST_ONE_SHOT_SENT: usize = 16 * KIB;
+/// A pair sends as much in one shot as in two, but touches more of its own memory. It uses one up to this size.
+const HOST_PAIR_ONE_SHOT: usize = 16 * KIB;
 /// Host processes copy from each other's buffers from this count, in bytes.
 const HOST_COPY_FROM: usize = 64 * KIB;
 /// Host threads use each other's buffers from this count, in bytes.
@@ -25,6 +26,8 @@ pub(crate) const MAX_FLAGGED_GPUS: usize = 8;
 pub(crate) const GPU_FLAGGED_SENT: usize = 512 * KIB;
 /// GPU ranks use one shot while the buffer times the number of peers is at most this.
 const GPU_ONE_SHOT_SENT: usize = 256 * KIB;
+/// As [`HOST_PAIR_ONE_SHOT`].
+const GPU_PAIR_ONE_SHOT: usize = 8 * KIB * KIB;
 /// GPU ranks use each other's buffers from this count, in bytes.
 const GPU_MAPPED_FROM: usize = 512 * KIB;
 
@@ -72,13 +75,15 @@ pub(crate) fn choose(topology: &Topology, call: &Call) -> Choice {
 /// The best that ranks of a direct topology can do on slots.
 pub(crate) fn on_slots(topology: &Topology, call: &Call) -> Choice {
     let peers = topology.ranks() - 1;
-    let one_shot_sent = if topology.engine == Engine::Gpu {
-        tune("T_ONE", GPU_ONE_SHOT_SENT)
-    } else {
-        tune("T_ONE", HOST_ONE_SHOT_SENT)
+    let one_shot_sent = match (topology.engine, peers) {
+        (_, 0) => usize::MAX,
+        (_, 1) if call.collective != Collective::AllReduce => usize::MAX,
+        (Engine::Gpu, 1) => GPU_PAIR_ONE_SHOT,
+        (Engine::Gpu, _) => GPU_ONE_SHOT_SENT,
+        (_, 1) => HOST_PAIR_ONE_SHOT,
+        _ => HOST_ONE_SHOT_SENT,
     };
-    let one_shot =
-        peers <= 1 || call.collective.counts_blocks() || call.bytes().saturating_mul(peers) <= one_shot_sent;
+    let one_shot = call.collective.counts_blocks() || call.bytes().saturating_mul(peers) <= one_shot_sent;
     Choice { algorithm: if one_shot { Algorithm::OneShot } else { Algorithm::TwoShot }, wire: Wire::Slots }
 }
 
@@ -95,7 +100,7 @@ fn is_flagged(topology: &Topology, algorithm: Algorithm, call: &Call) -> bool {
                 (one_shot || call.collective == Collective::AllReduce) && !call.premultiplied && !call.biased;
             is_simple
                 && ranks <= MAX_FLAGGED_GPUS
-                && message.saturating_mul(per_peer * (ranks - 1)) <= tune("T_FLAGGED", GPU_FLAGGED_SENT)
+                && message.saturating_mul(per_peer * (ranks - 1)) <= GPU_FLAGGED_SENT
         }
         Engine::Mixed => false,
     }
@@ -104,9 +109,9 @@ fn is_flagged(topology: &Topology, algorithm: Algorithm, call: &Call) -> bool {
 /// The algorithm for the mapped wire, if the ranks can use it and the call is large enough.
 fn mapped(topology: &Topology, call: &Call) -> Option<Algorithm> {
     let from = match (topology.engine, topology.mapping) {
-        (Engine::Host, Mapping::Copy) => tune("T_MAPPED", HOST_COPY_FROM),
-        (Engine::Host, _) => tune("T_MAPPED", HOST_MAPPED_FROM),
-        (Engine::Gpu, _) => tune("T_MAPPED", GPU_MAPPED_FROM),
+        (Engine::Host, Mapping::Copy) => HOST_COPY_FROM,
+        (Engine::Host, _) => HOST_MAPPED_FROM,
+        (Engine::Gpu, _) => GPU_MAPPED_FROM,
         (Engine::Mixed, _) => return None,
     };
     if call.bytes() < from

@@ -1,7 +1,7 @@
 //! One hop, for any collective: every giver sends every taker all that it needs.
 //!
 //! Nothing has lower latency, and for the collectives that count blocks nothing moves less. All-reduce,
-//! broadcast and reduce move the whole buffer once per peer, which suits small sizes and pairs of ranks.
+//! broadcast and reduce move the whole buffer once per peer, which suits small sizes, and to a point pairs of ranks.
 
 use super::Buffers;
 use crate::schedule::Place::{Input, Output};

@@ -6,7 +6,7 @@
 pub(crate) mod gpu;
 pub(crate) mod host;
 mod plan;
-pub(crate) mod sizing;
+mod sizing;
 
 use std::sync::Arc;
 

@@ -22,8 +22,10 @@ const PLAIN_LANE_BYTES: usize = 16 * KIB;
 /// Between hosts each lane costs the progress proxy a send and a receive.
 const NETWORK_LANE_BYTES: usize = 128 * KIB;
 
-/// A GPU rank's slots for collectives. Less makes large calls wait more often; more leaves the L2 cache.
-const GPU_SLOTS_BYTES: usize = 16 * MIB;
+/// What a GPU lane sends to all its peers in one round, and the bounds on that for all lanes together. With less,
+/// lanes wait too often; with more, the slots leave the L2 cache.
+const GPU_ROUND_BYTES: usize = 256 * KIB;
+const GPU_ROUNDS_BYTES: (usize, usize) = (4 * MIB, 8 * MIB);
 
 /// The sizes that the ranks of a communicator share.
 #[derive(Clone, Copy, Debug)]
@@ -50,17 +52,6 @@ pub(crate) struct Cut {
     pub slice_bytes: usize,
 }
 
-pub(crate) fn tune(name: &str, unset: usize) -> usize {
-    static T: std::sync::OnceLock<Vec<(String, usize)>> = std::sync::OnceLock::new();
-    let all = T.get_or_init(|| {
-        std::env::vars()
-            .filter(|v| v.0.starts_with("T_"))
-            .filter_map(|(k, v)| Some((k, v.parse().ok()?)))
-            .collect()
-    });
-    all.iter().find(|v| v.0 == name).map_or(unset, |v| v.1)
-}
-
 impl Sizing {
     /// `blocks` is how many blocks every GPU rank may keep resident.
     pub fn new(topology: &Topology, blocks: usize) -> Self {
@@ -70,19 +61,27 @@ impl Sizing {
         let (lanes, geometry, scratch_bytes) = match engine {
             // Slots large enough to spread the cost of a system call, and to hold a position for every rank.
             _ if topology.hosts() > 1 => {
-                let slot_bytes = if topology.is_direct() { 64 * KIB } else { 512 * KIB };
-                (if engine == Engine::Host { 1 } else { blocks.min(NARROW_LANES) }, ring(2, slot_bytes), MIB)
+                let slot_bytes = match engine {
+                    _ if topology.is_direct() => 64 * KIB,
+                    // Few ranks must fill their host's link, and a kernel sends no further ahead than its slots.
+                    Engine::Gpu if topology.seats() <= 2 => MIB,
+                    _ => 512 * KIB,
+                };
+                let lanes = if engine == Engine::Host { 1 } else { blocks.min(NARROW_LANES) };
+                (lanes, ring(2, slot_bytes), MIB.max(2 * slot_bytes))
             }
             Engine::Mixed => {
                 (blocks.min(NARROW_LANES), ring(2, (MIB / peers).clamp(16 * KIB, 256 * KIB)), 256 * KIB)
             }
-            // A round's slots stay in a core's L2.
+            // The slots stay in a core's L2. The more there are, the less often a sender reads its credit.
             Engine::Host => {
-                (1, ring(tune("T_DEPTH", 4), (tune("T_SLOT", 256) * KIB / peers).max(16 * KIB)), MIB)
+                let depth = if peers == 1 { 8 } else { 4 };
+                (1, ring(depth, (256 * KIB / peers).clamp(16 * KIB, 64 * KIB)), MIB)
             }
             Engine::Gpu => {
-                let share = tune("T_SLOTS", GPU_SLOTS_BYTES) / 2 / peers / blocks.next_power_of_two();
-                let slot_bytes = share.clamp(4 * KIB, 128 * KIB);
+                let (lanes, (least, most)) = (blocks.next_power_of_two(), GPU_ROUNDS_BYTES);
+                let round_bytes = GPU_ROUND_BYTES.clamp(least / lanes, most / lanes);
+                let slot_bytes = (round_bytes / peers).clamp(4 * KIB, 512 * KIB);
                 let line_bytes = line_bytes(topology.ranks(), blocks);
                 (blocks, Geometry { depth: 2, slot_bytes, line_bytes }, 32 * KIB)
             }
@@ -92,8 +91,7 @@ impl Sizing {
             Engine::Gpu if topology.hosts() == 1 => ring(2, (256 * KIB / peers).clamp(16 * KIB, 128 * KIB)),
             _ => geometry,
         };
-        let lane_bytes =
-            if topology.hosts() > 1 { NETWORK_LANE_BYTES } else { tune("T_PLANE", PLAIN_LANE_BYTES) };
+        let lane_bytes = if topology.hosts() > 1 { NETWORK_LANE_BYTES } else { PLAIN_LANE_BYTES };
         let ranks = topology.ranks();
         Self { lanes, geometry, scratch_bytes, transfer_lanes, transfer_geometry, lane_bytes, engine, ranks }
     }
@@ -106,7 +104,7 @@ impl Sizing {
             false => (call.bytes(), call.bytes().div_ceil(layout.chunks).next_multiple_of(grain)),
         };
         let paying = match wire {
-            Wire::Flagged => (chunk_bytes * self.ranks).div_ceil(tune("T_FLANE", FLAGGED_LANE_BYTES)),
+            Wire::Flagged => (chunk_bytes * self.ranks).div_ceil(FLAGGED_LANE_BYTES),
             _ => total_bytes.div_ceil(self.lane_bytes),
         };
         let lanes = fixed.unwrap_or(paying.clamp(1, self.lanes));
@@ -115,8 +113,9 @@ impl Sizing {
             (Wire::Slots, _) => self.geometry.slot_bytes,
             (Wire::Flagged, Engine::Host) => INLINE_BYTES,
             (Wire::Flagged, _) => self.geometry.line_bytes / 2,
-            // A host rank claims its peers' buffers for a slice at a time; a kernel counts in 32 bits.
-            (Wire::Mapped, Engine::Host) => MIB,
+            // A host rank claims its peers' buffers for a slice at a time, which may pass through its scratch at
+            // any offset in a page. A kernel counts in 32 bits.
+            (Wire::Mapped, Engine::Host) => self.scratch_bytes - 4 * KIB,
             (Wire::Mapped, _) => 1024 * MIB,
         };
         let room = (message_bytes / layout.width)

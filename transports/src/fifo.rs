@@ -19,13 +19,17 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
 
 use crate::Segment;
+use crate::distance::{self, Distance};
+use crate::prefetch;
 
 /// Headers in a port.
 pub const CELLS: u64 = 8;
-/// The largest message that fits in its cell.
-pub const INLINE_BYTES: usize = CELL_BYTES - size_of::<Label>();
+/// The largest message that stands in its cell. It shares one cache line with its label: while a second line
+/// was being written, the waiting reader would take the first one back.
+pub const INLINE_BYTES: usize = 64 - size_of::<Label>();
 
 const CREDIT_AT: usize = 0;
 const WITHDRAWN_AT: usize = 64;
@@ -80,6 +84,7 @@ pub struct Fifo {
     received: u64,
     /// The credit as last read, which spares most sends a look at a line that the peer writes.
     credit: u64,
+    distance: Distance,
     geometry: Geometry,
     _pages: [Arc<Segment>; 2],
 }
@@ -106,6 +111,7 @@ impl Fifo {
             sent,
             received,
             credit,
+            distance: Distance::default(),
             geometry,
             _pages: [mine.pages, theirs.pages],
         }
@@ -137,10 +143,40 @@ impl Fifo {
         self.sent.wrapping_sub(self.credit) <= outstanding
     }
 
+    /// Whether a large message is best written past the caches. Only [`sound`](Self::sound) finds that out.
+    #[inline]
+    pub fn is_far(&self) -> bool {
+        self.distance.is_far()
+    }
+
+    /// After a large message: now and then, times a look at the credit, which the peer writes.
+    #[inline]
+    pub fn sound(&mut self) {
+        // Prime, so as not to keep step with a schedule's rounds or with the depth.
+        if !self.sent.is_multiple_of(5) || !*distance::MATTERS {
+            return;
+        }
+        let start = Instant::now();
+        // Acquire: as in `has_room`.
+        let credit = self.word(self.mine, CREDIT_AT).load(Acquire);
+        let took = start.elapsed();
+        if std::mem::replace(&mut self.credit, credit) != credit {
+            self.distance.record(took);
+        }
+    }
+
     /// Where the next message's data goes, once there is room: in its cell, or in its slot.
     #[inline]
     pub fn outgoing(&self, inline: bool) -> *mut u8 {
         self.theirs.wrapping_add(self.data_at(self.sent, inline))
+    }
+
+    /// Just before writing to several FIFOs: asks for the lines of the next header, and of the first `bytes` of its
+    /// slot. Stores would take them from their readers one after another.
+    #[inline]
+    pub fn prepare(&self, header: bool, bytes: usize) {
+        prefetch::for_writing(self.theirs.wrapping_add(cell_at(self.sent)), header.into());
+        prefetch::for_writing(self.outgoing(false), bytes);
     }
 
     /// Sends the next message. It has `extra` words unless its data is inline.
@@ -174,6 +210,13 @@ impl Fifo {
     #[inline]
     pub fn incoming(&self, inline: bool) -> *mut u8 {
         self.mine.wrapping_add(self.data_at(self.received, inline))
+    }
+
+    /// While waiting for a message in a slot: fetches its first `bytes`, so that they come along with the header
+    /// and not after it.
+    #[inline]
+    pub fn expect(&self, bytes: usize) {
+        prefetch::for_reading(self.incoming(false), bytes);
     }
 
     /// Gives the incoming message's cell and slot back to the sender.

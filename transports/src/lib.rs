@@ -6,8 +6,10 @@
 
 mod backoff;
 mod carrier;
+mod distance;
 pub mod fabric;
 mod fifo;
+mod prefetch;
 mod process;
 pub mod progress;
 mod segment;

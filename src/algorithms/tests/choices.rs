@@ -2,8 +2,10 @@
 
 use super::{KIB, MIB, call, cluster, collectives};
 use crate::algorithms::{Algorithm, Engine, Mapping, Topology, choose};
+use crate::call::Call;
 use crate::call::Collective::{self, *};
 use crate::number::DataType;
+use crate::schedule::Wire;
 
 /// The choices that a collective goes through as it grows from a byte to 16 GiB.
 fn progression(topology: &Topology, collective: Collective) -> Vec<String> {
@@ -34,9 +36,21 @@ fn one_host_goes_from_fewest_hops_to_fewest_copies() {
 }
 
 #[test]
-fn a_pair_of_ranks_never_takes_two_shots() {
-    let pair = one_host(2, Engine::Host, Mapping::None);
-    assert_eq!(progression(&pair, AllReduce), ["one-shot/flagged", "one-shot/slots"]);
+fn a_pair_of_ranks_takes_two_shots_only_to_all_reduce() {
+    for engine in [Engine::Host, Engine::Gpu] {
+        let pair = one_host(2, engine, Mapping::None);
+        assert_eq!(progression(&pair, AllReduce), ["one-shot/flagged", "one-shot/slots", "two-shot/slots"]);
+        assert_eq!(progression(&pair, Broadcast), ["one-shot/flagged", "one-shot/slots"]);
+    }
+}
+
+#[test]
+fn the_flagged_kernel_gets_only_what_it_can_run() {
+    let wire = |ranks, call| choose(&one_host(ranks, Engine::Gpu, Mapping::None), &call).wire;
+    let small = call(AllReduce, KIB);
+    assert_eq!([wire(8, small), wire(9, small)], [Wire::Flagged, Wire::Slots]);
+    assert_eq!(wire(8, Call { premultiplied: true, ..small }), Wire::Slots);
+    assert_eq!(wire(8, Call { biased: true, ..small }), Wire::Slots);
 }
 
 #[test]

@@ -15,6 +15,7 @@ use std::ops::Range;
 
 use crate::number::{DataType, Op};
 use store::Targets;
+pub(crate) use store::trips_string_copy;
 
 /// What a reduction computes, and how it writes the result.
 #[derive(Clone, Copy, Debug)]

@@ -8,6 +8,13 @@ const CACHE_LINE: usize = 64;
 /// Below this many bytes, aligning the stores or bypassing the cache costs more than it saves.
 const SHORT: usize = 1024;
 
+/// Whether `rep movsb`, which both the C library and the kernel copy with, would crawl between these addresses.
+/// On AMD's Zen 3 it is sixteen times slower when the target lies just ahead of the source within a page.
+#[inline]
+pub(crate) fn trips_string_copy(source: usize, target: usize) -> bool {
+    (1..32).contains(&(target.wrapping_sub(source) % 4096))
+}
+
 /// The buffers that a call writes to. Ranges and offsets are in bytes from their start.
 pub(super) struct Targets<'a> {
     starts: &'a [*mut u8],
@@ -43,9 +50,11 @@ impl<'a> Targets<'a> {
     /// Whether the C library does as well as [`spread`]: nothing streams and little is read twice.
     #[inline]
     pub(super) fn suit_memcpy(&self, source: *const u8, len: usize) -> bool {
+        let mut others = self.starts.iter().filter(|&&start| !ptr::eq(start, source));
         len < SHORT
             || self.streaming == 0
-                && self.starts.iter().filter(|&&start| !ptr::eq(start, source)).count() <= 1
+                && others.next().is_none_or(|start| !trips_string_copy(source.addr(), start.addr()))
+                && others.next().is_none()
     }
 
     /// Fills `range` of each target with ordinary stores, unless `source` is that very range.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use convoke_transports::Segment;
+use convoke_transports::{Fifo, Segment};
 
 use super::link::Link;
 use super::mapped::Mapping;
@@ -15,8 +15,10 @@ use crate::executor::plan::{Plan, Plans};
 use crate::request::Request;
 use crate::schedule::{Round, Schedule, Wire};
 
-/// From this size an output will have left the caches before anyone reads it, so it is written past them.
-const STREAMING_FROM: usize = 4 << 20;
+/// From this size for all ranks together, an output will have left the caches before anyone reads it, so it is written past them.
+const STREAMING_FROM: usize = 32 << 20;
+/// The most of a message that is asked for ahead of its use.
+const PREFETCHED_BYTES: usize = 1024;
 
 pub(super) struct Lane {
     index: usize,
@@ -28,7 +30,6 @@ pub(super) struct Lane {
     operands: Operands,
     mapping: Mapping,
     runs: VecDeque<Run>,
-    streaming_from: usize,
 }
 
 /// A collective, and how far one lane has come in it.
@@ -77,7 +78,6 @@ impl Lane {
             operands: Operands::new(ranks),
             mapping: Mapping::new(ranks, pids),
             runs: VecDeque::with_capacity(1),
-            streaming_from: crate::executor::sizing::tune("T_STREAM", STREAMING_FROM),
         })
     }
 
@@ -110,7 +110,8 @@ impl Lane {
                     bytes,
                     scratch: self.scratch.as_ptr(),
                     peers: &[],
-                    streams: run.plan.cut.total_bytes >= self.streaming_from && setting.topology.hosts() == 1,
+                    streams: run.plan.cut.total_bytes * self.links.len() >= STREAMING_FROM
+                        && setting.topology.hosts() == 1,
                 };
                 if run.plan.wire == Wire::Mapped {
                     // SAFETY: the buffers of a submitted request are valid until it ends.
@@ -180,6 +181,10 @@ unsafe fn try_round(
     for &peer in &round.sends {
         ready &= link(links, peer).has_room(peer, call, slice.is_inline(), turn);
     }
+    // With more senders, this would hold up those that are still writing.
+    if !slice.is_inline() && slice.bytes <= PREFETCHED_BYTES && round.receives.len() == 1 {
+        fifos(links, &round.receives).for_each(|fifo| fifo.expect(slice.bytes));
+    }
     for &peer in &round.receives {
         // SAFETY: passed on from the caller.
         ready &= unsafe { link(links, peer).has_arrived(peer, call, turn) }?;
@@ -187,9 +192,17 @@ unsafe fn try_round(
     if !ready {
         return Ok(false);
     }
+    let fans_out = round.sends.len() > 1;
+    if fans_out {
+        let bytes = if slice.is_inline() { 0 } else { slice.bytes.min(PREFETCHED_BYTES) };
+        fifos(links, &round.sends).for_each(|fifo| fifo.prepare(slice.is_inline(), bytes));
+    }
     for step in &round.steps {
         // SAFETY: the FIFOs were just found ready.
         unsafe { slice.run(step, links, operands) };
+    }
+    if fans_out && !slice.is_inline() {
+        fifos(links, &round.sends).for_each(|fifo| fifo.prepare(true, 0));
     }
     for &peer in &round.sends {
         let bytes = (!slice.is_inline()).then(|| round.positions(peer) * slice.stride());
@@ -199,6 +212,11 @@ unsafe fn try_round(
     round.receives.iter().for_each(|&peer| link(links, peer).consume());
     turn.moved = true;
     Ok(true)
+}
+
+#[inline]
+fn fifos<'a>(links: &'a Links, peers: &'a [usize]) -> impl Iterator<Item = &'a Fifo> {
+    peers.iter().filter_map(|&peer| links[peer].as_ref()?.fifo())
 }
 
 /// Pushes on what sockets still hold of earlier rounds. Returns whether all of it has left.

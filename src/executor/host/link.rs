@@ -13,6 +13,9 @@ use crate::executor::Path;
 /// Below this a position is copied through the staging area, which costs less than a piece of its own.
 const DIRECT_FROM: usize = 4096;
 
+/// From this size a message to a far core goes past the caches.
+const STREAMED_FROM: usize = 4096;
+
 pub(super) enum Link {
     Memory(Fifo),
     Socket(Box<Socket>),
@@ -49,6 +52,12 @@ impl Link {
         }
     }
 
+    /// Whether `len` bytes of a message are best written with non-temporal stores.
+    #[inline]
+    pub fn streams(&self, len: usize) -> bool {
+        len >= STREAMED_FROM && matches!(self, Self::Memory(fifo) if fifo.is_far())
+    }
+
     /// Whether a message can be sent to `peer`.
     #[inline]
     pub fn has_room(&mut self, peer: usize, call: Descriptor, inline: bool, turn: &mut Turn) -> bool {
@@ -68,6 +77,11 @@ impl Link {
             Self::Socket(socket) => socket.flush(peer, turn),
         };
         turn.watch.needs(peer, call, flushed)
+    }
+
+    #[inline]
+    pub fn fifo(&self) -> Option<&Fifo> {
+        if let Self::Memory(fifo) = self { Some(fifo) } else { None }
     }
 
     /// Whether the next message from `peer` is all here. One that belongs to another call is an error.
@@ -94,7 +108,12 @@ impl Link {
     #[inline]
     pub unsafe fn post(&mut self, peer: usize, call: Descriptor, bytes: Option<usize>, turn: &mut Turn) {
         match self {
-            Self::Memory(fifo) => fifo.post(call, bytes.map(|bytes| [bytes as u64, 0])),
+            Self::Memory(fifo) => {
+                fifo.post(call, bytes.map(|bytes| [bytes as u64, 0]));
+                if bytes >= Some(STREAMED_FROM) {
+                    fifo.sound();
+                }
+            }
             Self::Socket(socket) => {
                 // SAFETY: passed on from the caller.
                 let sent = socket

@@ -15,6 +15,7 @@ use super::lane::link;
 use super::link::Link;
 use super::slice::{Links, Operands, Slice};
 use crate::call::Descriptor;
+use crate::device::host;
 use crate::error::{Error, Result};
 use crate::schedule::{Place, Round};
 
@@ -153,10 +154,15 @@ impl Mapping {
                 continue;
             };
             let from = slice.direct(source).map_or(0, |from| from as usize);
-            // SAFETY: `to` is this rank's output.
-            if let Err(cause) = unsafe { read_process(pids[peer], from, to, slice.len(step)) } {
+            // A slice fits the scratch. The detour through it costs one copy, and saves many.
+            let (len, detours) = (slice.len(step), host::trips_string_copy(from, to.addr()));
+            let landing = if detours { slice.scratch.wrapping_add((from + 2048) % 4096) } else { to };
+            // SAFETY: both are this rank's own, and that long.
+            if let Err(cause) = unsafe { read_process(pids[peer], from, landing, len) } {
                 return explain(peer, cause, withdrawn());
             }
+            // SAFETY: as above. Without a detour this does nothing.
+            unsafe { host::copy(landing, &[to], len, 0) };
         }
         Ok(withdrawn())
     }

@@ -117,11 +117,15 @@ impl Slice<'_> {
         let mut streaming = 0;
         for &place in &step.targets {
             let Some(target) = self.address(place, links, true) else { continue };
-            // Lines that were just read are in the cache anyway.
-            if self.streams
-                && matches!(place, Place::Output(_) | Place::PeerOutput { .. })
-                && !sources.contains(&target.cast_const())
-            {
+            let streams = match place {
+                // Lines that were just read are in the cache anyway.
+                Place::Output(_) | Place::PeerOutput { .. } => {
+                    self.streams && !sources.contains(&target.cast_const())
+                }
+                Place::Fifo { peer, .. } => links[peer].as_ref().is_some_and(|link| link.streams(len)),
+                _ => false,
+            };
+            if streams {
                 streaming |= 1u32.checked_shl(targets.len() as u32).unwrap_or(0);
             }
             targets.push(target);
