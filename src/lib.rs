@@ -58,6 +58,10 @@ mod status;
 mod typed;
 mod uneven;
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 pub use bootstrap::UniqueId;
 pub use call::MAX_RANKS;
 #[cfg(feature = "programs")]
