@@ -123,7 +123,8 @@ fn check(family: &Family) {
             check_acquires(family, &code);
             check_updates(&code);
             if kernel != "convoke_wait" {
-                check_releases(family, &code);
+                // A flagged line is valid by itself, so that kernel orders no data before a flag.
+                check_releases(family, &code, kernel != "convoke_flagged");
             }
         }
     }
@@ -151,7 +152,7 @@ fn check_acquires(family: &Family, code: &[&str]) {
     assert!(code.windows(acquire.len()).any(|window| window == acquire), "no {acquire:?}");
 }
 
-fn check_releases(family: &Family, code: &[&str]) {
+fn check_releases(family: &Family, code: &[&str], has_slots: bool) {
     let is_write = |instruction: &&str| instruction.contains("_store_") || instruction.contains("_atomic_");
     let is_release = |stretch: &[&str]| {
         let mut rest = stretch.iter();
@@ -165,7 +166,8 @@ fn check_releases(family: &Family, code: &[&str]) {
 
     // The one 4-byte atomic store is the HDP flush, which stands between the data and its flag.
     let flushes = places(&|instruction| instruction == family.store_register);
-    assert!(!flushes.is_empty() && code.contains(&family.store), "no flush, or no flag");
+    assert_eq!(!flushes.is_empty(), has_slots, "whether there is a flush");
+    assert!(code.contains(&family.store), "no flag");
     for at in flushes {
         assert!(is_release(before(at)) && is_release(after(at)), "{:?}, flush, {:?}", before(at), after(at));
     }
