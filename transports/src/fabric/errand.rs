@@ -58,6 +58,13 @@ impl Contexts {
         context.as_ptr().cast()
     }
 
+    /// The contexts that have not come back.
+    pub fn lent(&self) -> impl Iterator<Item = *mut c_void> {
+        // SAFETY: each is allocated, and the provider writes only its scratch.
+        let is_lent = |context: &*mut Context| unsafe { (**context).errand }.is_some();
+        self.all.iter().map(|context| context.as_ptr()).filter(is_lent).map(<*mut Context>::cast)
+    }
+
     /// The errand that `context` stood for, unless it is null or has come back before.
     ///
     /// # Safety

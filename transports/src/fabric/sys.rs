@@ -134,7 +134,8 @@ structures! {
     }
     fi_context2 { internal: [Opaque; 8] }
 
-    fid_ep { fid: fid, ops: Opaque, cm: *mut fi_ops_cm, msg: Opaque, rma: Opaque, tagged: *mut fi_ops_tagged }
+    fi_ops_ep { size: usize, cancel: unsafe extern "C" fn(*mut fid, Opaque) -> isize }
+    fid_ep { fid: fid, ops: *mut fi_ops_ep, cm: *mut fi_ops_cm, msg: Opaque, rma: Opaque, tagged: *mut fi_ops_tagged }
     fi_ops_cm {
         size: usize,
         setname: Opaque,

@@ -2,6 +2,8 @@
 //!
 //! Every call takes `&mut self`, which is the serialisation that `FI_THREAD_DOMAIN` asks for.
 
+mod closing;
+
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -32,6 +34,8 @@ pub struct Endpoint {
     contexts: Contexts,
     memory_mode: c_int,
     receive_room: usize,
+    /// Whether closing it while a message is half through can crash the provider, as it does `ofi_rxm`.
+    must_settle: bool,
     name: Vec<u8>,
     /// Providers may keep pointers into it.
     info: Info,
@@ -72,6 +76,7 @@ impl Endpoint {
             contexts: Contexts::default(),
             memory_mode,
             receive_room,
+            must_settle: offer.provider.contains("ofi_rxm"),
             name: vec![0; MAX_NAME],
             info,
         };
@@ -265,29 +270,5 @@ impl Endpoint {
         // SAFETY: passed on from the caller.
         self.library
             .call("fi_enable", |_| unsafe { ((*(*object).ops).control)(object, FI_ENABLE, null_mut()) })
-    }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        let close = |object: *mut fid| {
-            // SAFETY: each object is null or open, and is not used once this has succeeded.
-            object.is_null()
-                || self.library.call("fi_close", |_| unsafe { ((*(*object).ops).close)(object) }).is_ok()
-        };
-        // Closing the endpoint discards its operations, and frees the regions to be closed. But some providers
-        // hold an endpoint busy while regions are bound to it.
-        let closed = close(self.endpoint.cast());
-        let may_go_on = closed || self.memory_mode & FI_MR_ENDPOINT != 0;
-        let all_closed = may_go_on
-            && self.regions.iter().all(|(region, _)| close(region.cast()))
-            && (closed || close(self.endpoint.cast()))
-            && [self.table.cast(), self.queue.cast(), self.domain.cast(), self.fabric.cast()]
-                .into_iter()
-                .all(close);
-        if !all_closed {
-            // As at exit, when the gate is closed. The provider may still write to both.
-            mem::forget((mem::take(&mut self.regions), mem::take(&mut self.contexts)));
-        }
     }
 }
