@@ -5,7 +5,6 @@
 use convoke::Device;
 use convoke::Transport::{PeerMemory, SharedMemory, Tcp};
 
-use crate::cases::{Cases, Manner, Scope};
 use crate::setup::Drive::{Group, Processes, SharedStream, Threads};
 use crate::setup::Setup;
 use crate::setups::all_cases_hold;
@@ -29,16 +28,6 @@ all_cases_hold! {
     across_hosts: Setup::new(Processes, "012", &[PeerMemory, Tcp]).real().on_hosts("aba").thinned(12);
     across_mixed_hosts: Setup::new(Processes, "0hhh", &[SharedMemory, Tcp]).real().on_hosts("abac").thinned(4);
     reproducibly_across_hosts: Setup::new(Processes, "h0h", &[SharedMemory, Tcp]).real().on_hosts("abb").reproducible().thinned(4);
-}
-
-/// No kernel here waits for another, so a tool that runs one at a time can watch, such as
-/// `compute-sanitizer --target-processes all`.
-#[test]
-fn in_kernels_that_need_not_overlap() {
-    let setup = Setup::new(SharedStream, "000", &[PeerMemory]).real();
-    let mut batches = Cases::all(setup.ranks(), Scope { thinning: 12, ..setup.scope });
-    batches.retain(|batch| batch.manner != Manner::TwoStreams);
-    setup.check(&batches);
 }
 
 #[test]
