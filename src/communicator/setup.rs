@@ -73,6 +73,10 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     let (identity, bus_id) = (cards[0].beacon.1, gpu.as_ref().map(|gpu| &*gpu.info().identity.bus_id));
     let trial = Trial { member, health: &health, config, sizing, key: identity, gpu: bus_id, peers: &remote };
     let fabric = if topology.hosts() > 1 { trial.run()? } else { None };
+    let sizing = match (topology.engine(), topology.seats(), &fabric) {
+        (Engine::Host, 1, None) if !topology.is_direct() => sizing.for_sockets_alone(),
+        _ => sizing,
+    };
     let mut paths = network::connect(member, fabric.as_ref(), &remote, sizing.lanes)?;
 
     let used = [

@@ -96,6 +96,12 @@ impl Sizing {
         Self { lanes, geometry, scratch_bytes, transfer_lanes, transfer_geometry, lane_bytes, engine, ranks }
     }
 
+    /// For host ranks whose collectives use only sockets. They have no slots to keep small, and between two messages
+    /// a connection runs dry, so longer ones are faster.
+    pub fn for_sockets_alone(self) -> Self {
+        Self { geometry: Geometry { slot_bytes: 2 * MIB, ..self.geometry }, scratch_bytes: 4 * MIB, ..self }
+    }
+
     /// On as many lanes as pay, unless they are `fixed`.
     pub(super) fn cut(&self, call: &Call, layout: Layout, wire: Wire, fixed: Option<usize>) -> Cut {
         let grain = if wire == Wire::Flagged { 16 } else { 128 };
