@@ -15,7 +15,8 @@ use crate::executor::plan::{Plan, Plans};
 use crate::request::Request;
 use crate::schedule::{Round, Schedule, Wire};
 
-/// From this size for all ranks together, an output will have left the caches before anyone reads it, so it is written past them.
+/// From this size for all ranks together, an output will have left the caches before anyone reads it, so it is
+/// written past them.
 const STREAMING_FROM: usize = 32 << 20;
 /// The most of a message that is asked for ahead of its use.
 const PREFETCHED_BYTES: usize = 1024;

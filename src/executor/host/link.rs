@@ -55,7 +55,7 @@ impl Link {
     /// Whether `len` bytes of a message are best written with non-temporal stores.
     #[inline]
     pub fn streams(&self, len: usize) -> bool {
-        len >= STREAMED_FROM && matches!(self, Self::Memory(fifo) if fifo.is_far())
+        len >= STREAMED_FROM && self.fifo().is_some_and(Fifo::is_far)
     }
 
     /// Whether a message can be sent to `peer`.

@@ -184,8 +184,5 @@ fn fifo(links: &mut Links, peer: usize) -> &mut Fifo {
 }
 
 fn fifos(links: &Links) -> impl Iterator<Item = (usize, &Fifo)> {
-    links.iter().enumerate().filter_map(|(peer, link)| match link {
-        Some(Link::Memory(fifo)) => Some((peer, fifo)),
-        _ => None,
-    })
+    links.iter().enumerate().filter_map(|(peer, link)| Some((peer, link.as_ref()?.fifo()?)))
 }
