@@ -105,9 +105,15 @@ impl Node {
     async fn run(mut self, events: Events, mut inbox: UnboundedReceiver<Event>, mut reprieve: Reprieve) {
         let mut period = self.judge.period();
         let mut tick = std::pin::pin!(sleep_until(self.service.next_tick(period)));
+        let mut stopping = false;
         loop {
             tokio::select! {
                 biased;
+                // The end of the process takes its turn in the queue, behind the rank's last words.
+                () = reprieve.stopping(), if !stopping => {
+                    stopping = true;
+                    let _ = events.send(Event::Close);
+                }
                 () = &mut tick => {
                     self.tick();
                     tick.as_mut().reset(self.service.next_tick(period));
@@ -116,7 +122,6 @@ impl Node {
                     Some(Event::Close) | None => break,
                     Some(event) => self.handle(event),
                 },
-                () = reprieve.stopping() => break,
             }
             self.act();
             if period != self.judge.period() {

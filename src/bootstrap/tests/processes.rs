@@ -119,6 +119,31 @@ fn an_exit_is_a_departure_not_a_death() {
 }
 
 #[test]
+fn what_a_rank_sends_just_before_it_exits_arrives() {
+    processes(2, new_id, |rank, id| {
+        let (member, _) = join(&id, rank, 2, &on_host(0)).unwrap();
+        member.all_gather(&()).unwrap();
+        if rank == 0 {
+            assert_eq!(member.receive(1).unwrap().bytes, [7]);
+            return assert_says(&member.receive(1).err().unwrap(), ErrorKind::Remote, &["rank 1", "exited"]);
+        }
+        // Holds the service proxy, so that it learns of the parcel and of the exit at the same time.
+        let service = Service::get().unwrap();
+        let (mut reprieve, (held, is_held)) = (service.reprieve(), std::sync::mpsc::channel());
+        service.runtime().spawn(async move {
+            held.send(()).unwrap();
+            let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+            while std::pin::pin!(reprieve.stopping()).poll(&mut context).is_pending() {
+                thread::yield_now();
+            }
+        });
+        is_held.recv().unwrap();
+        member.send(0, Parcel { bytes: vec![7], ..Parcel::default() }).unwrap();
+        std::process::exit(0);
+    });
+}
+
+#[test]
 fn a_rank_that_dies_before_a_derived_communicator_is_linked_is_named() {
     processes(3, new_id, |rank, id| {
         let (member, _) = join(&id, rank, 3, &on_host(0)).unwrap();
