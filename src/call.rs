@@ -19,6 +19,8 @@ pub(crate) enum Collective {
     Gather,
     Scatter,
     Barrier,
+    /// Only the part that ranks must agree on, which runs as a barrier. Sends and receives move the blocks.
+    AllToAllUneven,
     /// A send, or the receive that matches it. These stand outside the sequence of collectives.
     Transfer,
 }
@@ -36,12 +38,18 @@ impl Collective {
             Gather,
             Scatter,
             Barrier,
+            AllToAllUneven,
             Transfer,
         ]
     };
 
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
+    }
+
+    /// Whether it has no count and no buffers.
+    pub fn is_barrier(self) -> bool {
+        matches!(self, Self::Barrier | Self::AllToAllUneven)
     }
 
     pub fn has_root(self) -> bool {
@@ -64,6 +72,7 @@ impl Collective {
             Self::Gather => "gather",
             Self::Scatter => "scatter",
             Self::Barrier => "barrier",
+            Self::AllToAllUneven => "all_to_all_uneven",
             Self::Transfer => "send/receive",
         }
     }
@@ -140,7 +149,7 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.collective.name())?;
-        if self.collective == Collective::Barrier {
+        if self.collective.is_barrier() {
             return Ok(());
         }
         write!(f, "(count {}, {}", self.count, self.data_type)?;

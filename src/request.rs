@@ -129,6 +129,11 @@ impl Request {
         Self::new(Call::new(Collective::Barrier, 0, DataType::U8), std::ptr::null(), std::ptr::null_mut())
     }
 
+    /// Gives an uneven all-to-all its place among the collectives. Its internal transfers follow it.
+    pub(crate) fn all_to_all_uneven() -> Self {
+        Self { call: Call::new(Collective::AllToAllUneven, 0, DataType::U8), ..Self::barrier() }
+    }
+
     /// Sends `count` elements to `peer`, whose next receive from this rank must agree in count and type.
     pub fn send(input: *const u8, count: usize, data_type: DataType, peer: usize) -> Self {
         let route = Some(Route { peer, sends: true, internal: false });
@@ -178,7 +183,7 @@ impl Request {
             Collective::AllToAll => (ranks, ranks),
             Collective::Gather => (1, root * ranks),
             Collective::Scatter => (root * ranks, 1),
-            Collective::Barrier => (0, 0),
+            Collective::Barrier | Collective::AllToAllUneven => (0, 0),
             Collective::Transfer if self.route.is_some_and(|route| route.sends) => (1, 0),
             Collective::Transfer => (0, 1),
         }

@@ -124,7 +124,7 @@ fn mapped(topology: &Topology, call: &Call) -> Option<Algorithm> {
     }
     let on_gpu = topology.engine == Engine::Gpu;
     match (topology.mapping, call.collective) {
-        (Mapping::None, _) | (_, Collective::Barrier) => None,
+        (Mapping::None, _) => None,
         (mapping, collective) if collective.reduces() => {
             (mapping == Mapping::Full).then_some(Algorithm::Share)
         }
@@ -145,7 +145,7 @@ fn across_hosts(topology: &Topology, call: &Call) -> Algorithm {
         Collective::AllReduce => &[Doubling, Circulant, Ring],
         Collective::AllGather | Collective::ReduceScatter => &[Circulant, Ring],
         Collective::Broadcast | Collective::Reduce => &[Tree, Circulant, Ring],
-        Collective::Barrier => return Doubling,
+        Collective::Barrier | Collective::AllToAllUneven => return Doubling,
         Collective::AllToAll | Collective::Gather | Collective::Scatter | Collective::Transfer => {
             return Transfers;
         }

@@ -33,7 +33,7 @@ use buffers::Buffers;
 
 /// What `rank` does in `call`. The call's count, type and operator make no difference.
 pub(crate) fn schedule(topology: &Topology, choice: Choice, call: &Call, rank: usize) -> Schedule {
-    let is_barrier = call.collective == Collective::Barrier || choice.needs_transfers();
+    let is_barrier = call.collective.is_barrier() || choice.needs_transfers();
     let buffers = Buffers {
         collective: if is_barrier { Collective::AllReduce } else { call.collective },
         root: call.root,

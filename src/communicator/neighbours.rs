@@ -23,15 +23,13 @@ pub(super) struct Neighbours<'a> {
     /// In order, this one included.
     pub ranks: Vec<usize>,
     sizing: Sizing,
-    /// Whether collectives need routes of their own.
-    has_internal_routes: bool,
 }
 
 impl<'a> Neighbours<'a> {
     pub fn new(member: &'a Member, topology: &Topology, sizing: Sizing) -> Self {
         let host = topology.host_of(member.rank());
         let ranks = (0..topology.ranks()).filter(|&rank| topology.host_of(rank) == host).collect();
-        Self { member, ranks, sizing, has_internal_routes: !topology.is_direct() }
+        Self { member, ranks, sizing }
     }
 
     /// Sends a value and a parcel's attachments to each of `peers`, who do the same, and hands `take` theirs.
@@ -141,18 +139,16 @@ impl<'a> Neighbours<'a> {
     pub fn routes(&self, peer: usize, regions: &Path) -> Vec<(Route, Paths)> {
         let (lanes, port_bytes) = (self.sizing.transfer_lanes, self.sizing.transfer_geometry.port_bytes());
         let kinds = [(false, false), (false, true), (true, false), (true, true)];
-        let kinds = kinds.into_iter().filter(|&(internal, _)| !internal || self.has_internal_routes);
         let route = |(internal, sends)| {
             let path = |lane| shifted(regions, (usize::from(internal) * lanes + lane) * port_bytes);
             (Route { peer, sends, internal }, (0..lanes).filter_map(path).collect())
         };
-        kinds.map(route).collect()
+        kinds.map(route).into()
     }
 
+    /// For the user's routes, and the internal ones.
     fn transfer_bytes(&self) -> usize {
-        (1 + usize::from(self.has_internal_routes))
-            * self.sizing.transfer_lanes
-            * self.sizing.transfer_geometry.port_bytes()
+        2 * self.sizing.transfer_lanes * self.sizing.transfer_geometry.port_bytes()
     }
 }
 

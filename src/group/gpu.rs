@@ -22,9 +22,8 @@ use crate::executor::gpu::{Launcher, launch_collectives, launch_transfers};
 /// The entries have been checked, their routes opened, and their buffers stay valid until they have run.
 pub(super) unsafe fn launch(entries: &[Entry]) -> Result<()> {
     let on_gpus = || entries.iter().filter(|entry| entry.rank.device != Device::Host);
-    let (transfers, collectives): (Vec<_>, Vec<_>) =
-        on_gpus().partition(|entry| entry.request.route.is_some());
-    let launch_all = || {
+    let launch_stage = |stage: Vec<&Entry>| {
+        let (transfers, collectives) = stage.into_iter().partition(|entry| entry.request.route.is_some());
         for mut batch in fuse(collectives) {
             batch.sort_by_key(|entry| Arc::as_ptr(&entry.rank));
             let mut ranks: Vec<_> =
@@ -35,8 +34,42 @@ pub(super) unsafe fn launch(entries: &[Entry]) -> Result<()> {
         // SAFETY: as above.
         connected(transfers).iter().try_for_each(|batch| unsafe { launch_together(batch) })
     };
-    launch_all()
+    stages(on_gpus())
+        .into_iter()
+        .try_for_each(launch_stage)
         .inspect_err(|error| on_gpus().for_each(|entry| drop(entry.rank.health().fail(error.clone()))))
+}
+
+/// The entries in stages, of which each is launched as its collectives and then its transfers.
+///
+/// A rank's stage ends with the internal transfers of a collective, so that the next one follows them. The user's
+/// own transfers may wait for anything, and are in the last.
+fn stages<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Vec<&'a Entry>> {
+    let (mut stages, mut last) = (vec![Vec::new()], Vec::new());
+    // For each rank that has had internal transfers: its stage, and that of its next collective.
+    let mut places = HashMap::new();
+    for entry in entries {
+        let rank = Arc::as_ptr(&entry.rank);
+        let stage = match entry.request.route {
+            Some(route) if !route.internal => {
+                last.push(entry);
+                continue;
+            }
+            Some(_) => {
+                let (stage, next) = places.entry(rank).or_insert((0, 0));
+                *next = *stage + 1;
+                *stage
+            }
+            None => places.get_mut(&rank).map_or(0, |(stage, next)| {
+                *stage = *next;
+                *stage
+            }),
+        };
+        stages.resize_with(stages.len().max(stage + 1), Vec::new);
+        stages[stage].push(entry);
+    }
+    stages.last_mut().into_iter().for_each(|stage| stage.append(&mut last));
+    stages
 }
 
 type Queue = (Device, RawStream);

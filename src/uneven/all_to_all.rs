@@ -1,5 +1,6 @@
-//! All-to-all with a count and a place for each block, as a send and a receive per rank.
+//! All-to-all with a count and a place for each block, as a barrier, and a send and a receive per rank.
 
+use std::iter::once;
 use std::ops::Range;
 
 use crate::error::{Result, error};
@@ -39,7 +40,7 @@ pub(crate) fn all_to_all(input: &Scattered, output: &Scattered, data_type: DataT
         );
         [send, receive].map(Request::internal)
     };
-    Ok((0..read.len()).flat_map(pair).collect())
+    Ok(once(Request::all_to_all_uneven()).chain((0..read.len()).flat_map(pair)).collect())
 }
 
 impl Scattered {

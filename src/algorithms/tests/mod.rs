@@ -18,7 +18,7 @@ fn collectives() -> impl Iterator<Item = Collective> {
 }
 
 fn call(collective: Collective, bytes: usize) -> Call {
-    Call::new(collective, if collective == Collective::Barrier { 0 } else { bytes }, DataType::U8)
+    Call::new(collective, if collective.is_barrier() { 0 } else { bytes }, DataType::U8)
 }
 
 fn slots(algorithm: Algorithm) -> Choice {

@@ -19,7 +19,7 @@ fn algorithms_for_one_host(collective: Collective) -> Vec<Choice> {
         Collective::Broadcast => {
             vec![slots(OneShot), slots(TwoShot), mapped(Share), mapped(Push), mapped(Pull)]
         }
-        Collective::Barrier => vec![slots(OneShot)],
+        Collective::Barrier | Collective::AllToAllUneven => vec![slots(OneShot)],
         _ => vec![slots(OneShot), mapped(Push), mapped(Pull)],
     }
 }
@@ -29,7 +29,7 @@ fn algorithms_for_several_hosts(collective: Collective) -> &'static [Algorithm] 
         Collective::AllReduce => &[Doubling, Circulant, Ring],
         Collective::AllGather | Collective::ReduceScatter => &[Circulant, Ring],
         Collective::Broadcast | Collective::Reduce => &[Tree, Circulant, Ring],
-        Collective::Barrier => &[Doubling],
+        Collective::Barrier | Collective::AllToAllUneven => &[Doubling],
         _ => &[Transfers],
     }
 }

@@ -93,9 +93,15 @@ impl Lane {
         self.runs.push_back(run);
     }
 
+    /// Whether all collectives before `ticket` have ended here.
+    pub fn has_reached(&self, ticket: Ticket) -> bool {
+        self.runs.front().is_none_or(|run| run.ticket >= ticket)
+    }
+
     #[inline]
     pub fn advance(&mut self, setting: &Setting, plans: &Plans<Schedule>, turn: &mut Turn) -> Result<()> {
-        while let Some(run) = self.runs.front_mut() {
+        let last = turn.order.next().unwrap_or(Ticket::MAX);
+        while let Some(run) = self.runs.front_mut().filter(|run| run.ticket <= last) {
             let call = run.call;
             if self.index == 0 {
                 setting.health.note_call(call);

@@ -6,6 +6,7 @@
 mod lane;
 mod link;
 mod mapped;
+mod order;
 mod slice;
 mod transfer;
 mod watch;
@@ -19,6 +20,7 @@ use convoke_transports::progress::Pace;
 
 use self::lane::{Lane, Run};
 use self::link::Link;
+use self::order::Order;
 use self::transfer::Transfers;
 use self::watch::Watch;
 use super::plan::Plans;
@@ -49,6 +51,7 @@ unsafe impl Send for Engine {}
 /// What the parts of an engine share while they advance.
 struct Turn {
     watch: Watch,
+    order: Order,
     moved: bool,
     /// The unfinished parts of each call, from ticket `first` on.
     parts: VecDeque<usize>,
@@ -83,6 +86,7 @@ impl Engine {
         }
         let turn = Turn {
             watch: Watch::new(setting.health.clone(), ranks),
+            order: Order::default(),
             moved: false,
             parts: VecDeque::new(),
             first: 0,
@@ -119,6 +123,7 @@ impl Engine {
         }
         let plan = self.plans.find(&self.setting, &request.call, |schedule, _| schedule);
         let ticket = self.turn.open(plan.cut.lanes);
+        self.turn.order.add_collective(ticket);
         for lane in &mut self.lanes[..plan.cut.lanes] {
             lane.submit(Run::new(ticket, *request, plan, self.sequence));
         }
@@ -152,7 +157,8 @@ impl Engine {
         self.lanes
             .iter_mut()
             .try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn))?;
-        self.transfers.advance(&mut self.turn)?;
+        let due = self.turn.order.next().filter(|&next| self.lanes.iter().all(|lane| lane.has_reached(next)));
+        self.transfers.advance(due, &mut self.turn)?;
         self.turn.moved |= self.setting.fabric.as_ref().is_some_and(Fabric::carry);
         Ok(())
     }

@@ -27,6 +27,8 @@ struct Queue {
 /// What is left of one lane's share of a transfer.
 struct Part {
     ticket: Ticket,
+    /// The one that it belongs to, on an internal route.
+    collective: Option<Ticket>,
     call: Descriptor,
     at: *mut u8,
     left: usize,
@@ -53,6 +55,7 @@ impl Transfers {
         let (bytes, slot_bytes) = (request.call.bytes(), sizing.transfer_geometry.slot_bytes);
         let (lanes, share) = sizing.cut_transfer(bytes);
         let (ticket, call) = (turn.open(lanes), request.call.descriptor(0));
+        let collective = route.internal.then(|| turn.order.add_transfer(lanes));
         let queues = &mut self.queues[route.index()];
         if queues.iter().all(|queue| queue.parts.is_empty()) {
             self.busy.push(route);
@@ -60,18 +63,19 @@ impl Transfers {
         for (lane, queue) in queues[..lanes].iter_mut().enumerate() {
             let start = bytes.min(lane * share);
             let (at, left) = (request.payload().wrapping_add(start), share.min(bytes - start));
-            queue.parts.push_back(Part { ticket, call, at, left, slot_bytes, begun: false });
+            queue.parts.push_back(Part { ticket, collective, call, at, left, slot_bytes, begun: false });
         }
         ticket
     }
 
+    /// Moves the user's transfers, and those of the collective that is `due`.
     #[inline]
-    pub fn advance(&mut self, turn: &mut Turn) -> Result<()> {
+    pub fn advance(&mut self, due: Option<Ticket>, turn: &mut Turn) -> Result<()> {
         if self.busy.is_empty() {
             return Ok(());
         }
         for &route in &self.busy {
-            self.queues[route.index()].iter_mut().try_for_each(|queue| queue.advance(route, turn))?;
+            self.queues[route.index()].iter_mut().try_for_each(|queue| queue.advance(route, due, turn))?;
         }
         self.busy.retain(|route| self.queues[route.index()].iter().any(|queue| !queue.parts.is_empty()));
         Ok(())
@@ -80,8 +84,14 @@ impl Transfers {
 
 impl Queue {
     /// Moves at most one slot, so that no route starves another.
-    fn advance(&mut self, Route { peer, sends, .. }: Route, turn: &mut Turn) -> Result<()> {
-        let (link, Some(part)) = (&mut self.link, self.parts.front_mut()) else { return Ok(()) };
+    fn advance(
+        &mut self,
+        Route { peer, sends, .. }: Route,
+        due: Option<Ticket>,
+        turn: &mut Turn,
+    ) -> Result<()> {
+        let first = self.parts.front_mut().filter(|part| part.collective.is_none() || part.collective == due);
+        let (link, Some(part)) = (&mut self.link, first) else { return Ok(()) };
         if part.left > 0 || !part.begun {
             let piece = Piece { start: part.at, len: part.left.min(part.slot_bytes) };
             // SAFETY: the buffer of a submitted request is valid until it ends.
@@ -100,6 +110,9 @@ impl Queue {
             turn.watch.count_slice()?;
         }
         if part.left == 0 && (!sends || link.is_flushed(peer, part.call, turn)) {
+            if part.collective.is_some() {
+                turn.order.finish_part();
+            }
             turn.finish_part(part.ticket);
             turn.moved = true;
             self.parts.pop_front();

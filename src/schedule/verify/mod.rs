@@ -75,7 +75,7 @@ pub(crate) fn verify(case: &Case) -> Verdict {
         Wire::Mapped => traffic::between_barriers(case)?,
         Wire::Flagged | Wire::Slots => traffic::run(case)?,
     };
-    if case.call.collective == Collective::Barrier {
+    if case.call.collective.is_barrier() {
         traffic::check_barrier(case, &order)?;
     }
     memory::run(case, &order)
@@ -114,7 +114,7 @@ impl Case<'_> {
             Collective::Reduce => (all, all_at_root),
             Collective::Gather => (1, all_at_root),
             Collective::Scatter => (all_at_root, 1),
-            Collective::Barrier | Collective::Transfer => (0, 0),
+            Collective::Barrier | Collective::AllToAllUneven | Collective::Transfer => (0, 0),
         }
     }
 
@@ -124,7 +124,10 @@ impl Case<'_> {
             Collective::AllReduce | Collective::Broadcast | Collective::Reduce => Some(chunk),
             Collective::AllGather | Collective::Gather => (chunk == rank).then_some(0),
             Collective::ReduceScatter | Collective::Scatter => Some(rank),
-            Collective::AllToAll | Collective::Barrier | Collective::Transfer => None,
+            Collective::AllToAll
+            | Collective::Barrier
+            | Collective::AllToAllUneven
+            | Collective::Transfer => None,
         };
         input.filter(|&input| input < self.extents(rank).0)
     }

@@ -98,6 +98,19 @@ ON_EVERY_RANK(a_failed_communicator_gives_its_cause_and_lets_go_of_buffers) {
     CHECK(ncclWinGetUserPtr(me->comm, window, &address) == ncclInvalidArgument);
 }
 
+ON_EVERY_RANK(an_uneven_all_to_all_beside_another_collective_is_a_mismatch) {
+    int *in = upload(me->stream, INTS(0, 0, 0)), *out = upload(me->stream, INTS(0, 0, 0));
+    const size_t counts[] = {1, 1, 1}, offsets[] = {0, 1, 2};
+    meet();
+    if (me->rank == 1) {
+        ncclAlltoAllv(in, counts, offsets, out, counts, offsets, ncclInt, me->comm, me->stream);
+    } else {
+        ncclAllReduce(in, out, 3, ncclInt, ncclSum, me->comm, me->stream);
+    }
+    synchronize(me->stream);
+    FAILS(state_of(me->comm), ncclInvalidUsage, "called all_to_all_uneven");
+}
+
 SCENARIO(memory_is_freed_once) {
     void *buffer = &buffer;
     OK(ncclMemAlloc(&buffer, 0));

@@ -39,6 +39,36 @@ SCENARIO(one_thread_starts_drives_and_destroys_all_ranks) {
     if (on_gpu()) FAILS(ncclCommInitAll(comms, 2, ((int[]){0, 9})), ncclInvalidArgument, "no GPU 9");
 }
 
+/* Each call works on what the one before has left. The host's ranks take their turns in rank order, so the first
+ * waits in the all-reduce, where its next call must not overtake it. */
+SCENARIO(an_uneven_all_to_all_keeps_its_place_among_collectives) {
+    ncclComm_t comms[RANKS];
+    void *streams[RANKS];
+    int *a[RANKS], *b[RANKS];
+    const size_t counts[] = {1, 1, 1}, offsets[] = {0, 1, 2};
+    use_all_devices(streams);
+    OK(ncclCommInitAll(comms, RANKS, NULL));
+    for (int r = 0; r < RANKS; r++) {
+        use_device(r);
+        a[r] = upload(streams[r], INTS(1 << r, 10 << r, 100 << r));
+        b[r] = upload(streams[r], INTS(0, 0, 0));
+    }
+    OK(ncclGroupStart());
+    for (int r = 0; r < RANKS; r++) {
+        OK(ncclAllReduce(a[r], a[r], 3, ncclInt, ncclSum, comms[r], streams[r]));
+        OK(ncclAlltoAllv(a[r], counts, offsets, b[r], counts, offsets, ncclInt, comms[r], streams[r]));
+        OK(ncclAlltoAllv(b[r], counts, offsets, a[r], counts, offsets, ncclInt, comms[r], streams[r]));
+        OK(ncclAllReduce(a[r], b[r], 3, ncclInt, ncclSum, comms[r], streams[r]));
+        OK(ncclAlltoAllv(b[r], counts, offsets, a[r], counts, offsets, ncclInt, comms[r], streams[r]));
+        OK(ncclAllReduce(a[r], a[r], 3, ncclInt, ncclSum, comms[r], streams[r]));
+    }
+    OK(ncclGroupEnd());
+    for (int r = 0; r < RANKS; r++) {
+        CHECK(holds(streams[r], b[r], INTS(21, 210, 2100)) && holds(streams[r], a[r], INTS(2331, 2331, 2331)));
+        OK(ncclCommDestroy(comms[r]));
+    }
+}
+
 SCENARIO(inits_and_splits_in_a_group_run_side_by_side) {
     ncclComm_t comms[RANKS], copies[RANKS], alone[RANKS];
     void *streams[RANKS];
