@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use convoke_proxy::{Drain, Epoch};
+use convoke_proxy::{Drain, Epoch, Refused};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::group::Group;
+use super::judge::Need;
 use super::mailbox::Mailbox;
 use super::message::Departure;
 use super::node::{Event, Events};
@@ -23,6 +24,9 @@ use crate::status::{Abort, Fault, Status};
 /// How long past its deadline a start-up wait gives the judge to find the rank at fault.
 const INQUEST: Duration = Duration::from_secs(2);
 
+/// How long exit waits for the mailbox.
+const LOCK_AT_EXIT: Duration = Duration::from_millis(50);
+
 /// No descriptor has these bits.
 const NO_CALL: u64 = u64::MAX;
 
@@ -30,7 +34,7 @@ pub(crate) struct Health {
     rank: usize,
     status: Status,
     /// A forked child must leave the node and every lock alone.
-    epoch: Epoch,
+    pub(super) epoch: Epoch,
     failure: OnceLock<Error>,
     /// Wakes tasks once `failure` is set.
     failed: Notify,
@@ -116,9 +120,9 @@ impl Health {
     }
 
     /// Reports that a data connection to `peer` has ended, and that all its data was consumed.
-    pub fn severed(&self, peer: usize, cause: &io::Error) {
+    pub fn severed(&self, peer: usize, cause: &io::Error, need: Need) {
         tracing::debug!("the connection with rank {peer} failed: {cause}");
-        self.tell(Event::Severed(peer, cause.to_string()));
+        self.tell(Event::Severed(peer, cause.to_string(), need));
     }
 
     /// Whether `peer` has said goodbye.
@@ -149,7 +153,13 @@ impl Health {
         });
         self.status.raise(Abort::Stop);
         self.failed.notify_waiters();
-        self.deliver(|_| ());
+        // The lock keeps this from falling between a waiter's look and its sleep. `exit` may come from a signal
+        // handler that has interrupted its holder.
+        match self.epoch.check() {
+            Err(Refused::Exiting) => drop(self.mailbox.try_lock_for(LOCK_AT_EXIT)),
+            _ => drop(self.mailbox.lock()),
+        }
+        self.changed.notify_all();
         first.clone()
     }
 

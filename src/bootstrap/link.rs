@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crossbeam_channel::Sender;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -41,9 +42,16 @@ pub(super) struct Link {
 
 impl Link {
     /// Runs the link until the peer ends it, which it does soon after `outbox` is closed. The higher
-    /// rank dials; the lower gets the socket through `admitted`.
-    pub async fn run(self, mut outbox: UnboundedReceiver<Envelope>, admitted: oneshot::Receiver<Socket>) {
+    /// rank dials; the lower gets the socket through `admitted`. `unsent` is dropped once the peer would lose
+    /// nothing by the end of this process.
+    pub async fn run(
+        self,
+        mut outbox: UnboundedReceiver<Envelope>,
+        admitted: oneshot::Receiver<Socket>,
+        unsent: Sender<()>,
+    ) {
         if self.group.peers[self.peer].same_process {
+            drop(unsent);
             return self.run_in_memory(&mut outbox).await;
         }
         let socket = if self.group.rank > self.peer {
@@ -60,7 +68,7 @@ impl Link {
         // Only reading finds the end: after a failed write, a goodbye may still be there to read.
         let cause = tokio::select! {
             cause = self.read(&socket) => cause,
-            never = self.write(&socket, &mut outbox) => match never {},
+            never = self.write(&socket, &mut outbox, unsent) => match never {},
         };
         let fate = match cause.kind() {
             io::ErrorKind::TimedOut | io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable => {
@@ -121,7 +129,12 @@ impl Link {
         }
     }
 
-    async fn write(&self, socket: &Socket, outbox: &mut UnboundedReceiver<Envelope>) -> Infallible {
+    async fn write(
+        &self,
+        socket: &Socket,
+        outbox: &mut UnboundedReceiver<Envelope>,
+        unsent: Sender<()>,
+    ) -> Infallible {
         while let Some(Envelope { message, fd, .. }) = outbox.recv().await {
             let (start, mut backoff) = (Instant::now(), Backoff::new());
             while let Err(cause) = socket.send_with(&message, fd.as_ref().map(AsFd::as_fd)).await {
@@ -137,6 +150,7 @@ impl Link {
             }
         }
         socket.finish();
+        drop(unsent);
         pending().await
     }
 }

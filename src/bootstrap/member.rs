@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use convoke_proxy::{Epoch, Fd};
+use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use serde::Serialize;
@@ -32,12 +33,19 @@ use crate::error::{Error, Result, error};
 /// How long a rank that has failed spends on telling the root.
 const WITHDRAWAL: Duration = Duration::from_secs(1);
 
+/// How long a rank that is dropped waits for its own service proxy to send its goodbye, and how long a failed one
+/// does, whose abort must be quick.
+const GOODBYE: Duration = Duration::from_secs(1);
+const HASTY_GOODBYE: Duration = Duration::from_millis(50);
+
 /// Each method that blocks has the deadline of start-up, and returns the first cause once the rank fails.
 pub(crate) struct Member {
     service: Arc<Service>,
     group: Arc<Group>,
     health: Arc<Health>,
     patience: Duration,
+    /// See [`Node::start`].
+    all_sent: Receiver<()>,
 }
 
 impl Member {
@@ -127,8 +135,8 @@ impl Member {
 
     fn start(service: Arc<Service>, group: Group, config: &Config, health: Arc<Health>) -> Result<Self> {
         let group = Arc::new(group);
-        Node::start(&service, &group, &health, config)?;
-        Ok(Self { service, group, health, patience: config.start_up() })
+        let all_sent = Node::start(&service, &group, &health, config)?;
+        Ok(Self { service, group, health, patience: config.start_up(), all_sent })
     }
 
     /// Waits for the links, without which a death would go unnoticed.
@@ -266,8 +274,13 @@ impl Member {
 }
 
 impl Drop for Member {
+    /// The process may go on to `_exit` or `exec`, where a goodbye that was only queued would pass for a death.
     fn drop(&mut self) {
         self.leave(Departure::Destroyed);
+        if self.health.epoch.check().is_ok() && !self.service.is_this_thread() {
+            let _ =
+                self.all_sent.recv_timeout(if self.health.check().is_ok() { GOODBYE } else { HASTY_GOODBYE });
+        }
     }
 }
 

@@ -39,6 +39,7 @@ pub(crate) use address::{hostname, interfaces};
 pub(crate) use group::Peer;
 pub(crate) use health::Health;
 pub use id::UniqueId;
+pub(crate) use judge::Need;
 pub(crate) use launch::Launch;
 pub(crate) use mailbox::Parcel;
 pub(crate) use member::Member;

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crossbeam_channel::{Receiver, Sender};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::dial::Miss;
 use super::group::Group;
 use super::handshake::Purpose;
 use super::health::Health;
-use super::judge::{Action, Judge};
+use super::judge::{Action, Judge, Need};
 use super::link::{self, Link};
 use super::mailbox::{Mailbox, Parcel};
 use super::message::{Departure, Envelope, Fate, Message, News};
@@ -33,7 +35,7 @@ pub(super) enum Event {
     /// Tell everyone of this failure.
     Failed(Error),
     /// A data connection to this peer has ended, for this reason.
-    Severed(usize, String),
+    Severed(usize, String, Need),
     /// A start-up wait has reached its deadline.
     Overdue,
     /// Tell everyone that this rank has left.
@@ -60,6 +62,7 @@ pub(super) struct Node {
     judge: Judge,
     neighbours: BTreeMap<usize, Neighbour>,
     links: JoinSet<()>,
+    searches: JoinSet<()>,
 }
 
 struct Neighbour {
@@ -69,13 +72,14 @@ struct Neighbour {
 }
 
 impl Node {
-    /// Opens the rank's door, and starts to link it to its neighbours.
+    /// Opens the rank's door, and starts to link it to its neighbours. The channel that it returns carries
+    /// nothing, and is cut once the links have been closed and all that they had to say has left the process.
     pub fn start(
         service: &Arc<Service>,
         group: &Arc<Group>,
         health: &Arc<Health>,
         config: &Config,
-    ) -> Result<()> {
+    ) -> Result<Receiver<()>> {
         let (events, inbox) = health.claim_events()?;
         health.group.get_or_init(|| group.clone());
         health.mailbox().unlinked = group.neighbours.iter().copied().collect();
@@ -86,19 +90,21 @@ impl Node {
             judge: Judge::new(group.clone(), config.timeout),
             neighbours: BTreeMap::new(),
             links: JoinSet::new(),
+            searches: JoinSet::new(),
         };
         let door = Door { secret: group.secret, behind: Behind::Node(events.clone()) };
         service.open_door(group.secret.door(Some(group.rank)), door);
-        group.neighbours.iter().for_each(|&peer| node.link(peer, link::silence(config)));
+        let (unsent, all_sent) = crossbeam_channel::bounded(0);
+        group.neighbours.iter().for_each(|&peer| node.link(peer, link::silence(config), unsent.clone()));
         service.runtime().spawn(node.run(events, inbox, service.reprieve()));
-        Ok(())
+        Ok(all_sent)
     }
 
-    fn link(&mut self, peer: usize, silence: Duration) {
+    fn link(&mut self, peer: usize, silence: Duration, unsent: Sender<()>) {
         let (service, group, health) = (self.service.clone(), self.group.clone(), self.health.clone());
         let ((outbox, queued), (admit, admitted)) = (unbounded_channel(), oneshot::channel());
         let link = Link { service, group, health, peer, silence };
-        let task = self.links.spawn_on(link.run(queued, admitted), self.service.runtime());
+        let task = self.links.spawn_on(link.run(queued, admitted, unsent), self.service.runtime());
         self.neighbours.insert(peer, Neighbour { outbox: Some(outbox), admit: Some(admit), task });
     }
 
@@ -148,7 +154,7 @@ impl Node {
         match event {
             Event::Post(peer, envelope) => self.send(peer, envelope),
             Event::Failed(error) => self.judge.fail(error),
-            Event::Severed(peer, cause) => self.judge.severed(now(), peer, cause),
+            Event::Severed(peer, cause, need) => self.judge.severed(now(), peer, cause, need),
             Event::Overdue => self.judge.overdue(),
             Event::Goodbye(how) => self.judge.leave(how),
             Event::Close => {}
@@ -187,6 +193,7 @@ impl Node {
                     mailbox.unlinked.remove(&peer);
                     mailbox.gone.insert(peer, error);
                 }),
+                Action::Search(peer) => self.search(peer),
                 Action::Warn(text) => tracing::warn!("{text}"),
             }
         }
@@ -197,6 +204,20 @@ impl Node {
             // If the link has just ended, the event that says so is in the queue.
             let _ = outbox.send(envelope);
         }
+    }
+
+    /// Knocks at the door of a rank that is no neighbour, and tells the judge if that door is gone.
+    fn search(&mut self, peer: usize) {
+        let (target, health) = (self.group.target(peer, Purpose::Link), self.health.clone());
+        while self.searches.try_join_next().is_some() {}
+        self.searches.spawn(async move {
+            let cause = match target.knock().await {
+                Err(Miss::Refused(why)) => format!("it has ended, or is out of reach: {why}"),
+                Err(Miss::Unknown) => "it has left the communicator".into(),
+                _ => return,
+            };
+            health.tell(Event::Severed(peer, cause, Need::Unknown));
+        });
     }
 
     fn admit(&mut self, peer: usize, socket: Socket) {

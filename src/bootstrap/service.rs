@@ -92,6 +92,11 @@ impl Service {
         self.process
     }
 
+    /// Whether the caller is one of its tasks, and so must not block.
+    pub fn is_this_thread(&self) -> bool {
+        Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id())
+    }
+
     pub fn runtime(&self) -> &Handle {
         &self.runtime
     }

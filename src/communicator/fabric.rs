@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{LONGEST_SLEEP, network};
-use crate::bootstrap::{Health, Member, own_addresses};
+use crate::bootstrap::{Health, Member, Need, own_addresses};
 use crate::config::Config;
 use crate::error::{Error, Result, error};
 use crate::executor::Sizing;
@@ -212,7 +212,7 @@ impl Observer for Witness {
 
     fn lost(&self, peer: usize, cause: io::Error) {
         self.hear(io::Error::other(format!("its channel with rank {peer} failed: {cause}")), |_| {
-            self.health.severed(peer, &cause)
+            self.health.severed(peer, &cause, Need::Unknown)
         });
     }
 

@@ -165,6 +165,19 @@ impl Rank {
     }
 }
 
+impl Drop for Rank {
+    /// A failed kernel on windows stays until its peers let go, or the judge says that their process is gone. So
+    /// the links outlast the kernels.
+    fn drop(&mut self) {
+        let Executor::Gpu(launcher) = &mut self.executor else { return };
+        let launcher = launcher.get_mut();
+        if launcher.has_had_windows() && self.setting.health.check().is_err() {
+            self.member.leave(Departure::Aborted);
+            launcher.gpu().drop_after_kernels(self.member.clone());
+        }
+    }
+}
+
 impl HostRank {
     pub(super) fn new(engine: Engine) -> Arc<Self> {
         Arc::new(Self { engine: Mutex::new(engine) })

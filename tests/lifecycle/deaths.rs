@@ -69,11 +69,19 @@ fn a_rank_killed_in_the_middle_of_a_call_is_named_and_spoils_no_result() {
 /// A way to leave, and what peers that still need the rank are told.
 type Leaving = (fn(Rank), &'static str);
 
-const LEAVINGS: [Leaving; 3] = [
+const LEAVINGS: [Leaving; 4] = [
     (drop, "destroyed"),
     (|rank| rank.communicator.abort(), "aborted"),
     (|_rank| process::exit(0), "exited"),
+    (drop_and_vanish, "destroyed"),
 ];
+
+/// As the children of Python's `multiprocessing` end: no exit handler runs.
+fn drop_and_vanish(rank: Rank) {
+    drop(rank.communicator);
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(0) };
+}
 
 #[test]
 fn a_rank_that_has_left_is_no_error_for_the_calls_that_it_completed() {
@@ -120,6 +128,29 @@ fn a_rank_that_vanishes_after_a_call_does_not_spoil_that_call() {
             });
         }
     }
+}
+
+#[test]
+fn a_death_is_found_when_all_who_could_have_told_of_it_have_left() {
+    // Among eight hosts, these two have no link.
+    let (survivor, victim) = (0, 3);
+    Job::new(Site::HostTcp, 8).killing(victim).run(|me| {
+        me.post(me.rank, process::id());
+        let mut rank = me.join();
+        if me.rank == victim {
+            for other in (1..8).filter(|&other| other != victim) {
+                let process = format!("/proc/{}", me.fetch(other));
+                wait_until("the others have ended", || !Path::new(&process).exists());
+            }
+            me.die();
+        }
+        if me.rank == survivor {
+            expect_error(
+                rank.run(|_, output| Request::receive(output, TINY, F32, victim)),
+                &["rank 3 ", "has ended"],
+            );
+        }
+    });
 }
 
 #[test]

@@ -21,3 +21,4 @@ mod shortages;
 mod stalls;
 #[path = "../support/mod.rs"]
 mod support;
+mod windows;

@@ -96,6 +96,24 @@ fn transfers_that_wait_for_one_rank_side_by_side_have_a_deadline() {
 }
 
 #[test]
+fn data_that_a_gpu_has_sent_and_nobody_takes_has_a_deadline() {
+    // The slots have room for this, so the kernel ends even once the connection is full.
+    const COUNT: usize = 1 << 18;
+    Job::new(Site::GpuTcp, 2).env("CONVOKE_TIMEOUT", DEADLINE).run(|me| {
+        let mut rank = join_together(me);
+        if me.rank == 0 {
+            let send_one = |rank: &mut Rank| {
+                rank.run(|input, _| Request::send(input, COUNT, F32, 1)).expect("the slots have room");
+                rank.communicator.synchronize()
+            };
+            let error = std::iter::repeat_with(|| send_one(&mut rank)).find(Result::is_err).unwrap();
+            expect_error(error, &["rank 1 has not arrived", "send/receive(count 262144"]);
+        }
+        me.meet("done");
+    });
+}
+
+#[test]
 fn a_stopped_rank_is_named_at_the_deadline_and_told_when_it_goes_on() {
     for site in Site::BOTH {
         Job::new(site, 3).env("CONVOKE_TIMEOUT", DEADLINE).run(|me| {

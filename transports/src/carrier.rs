@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::Label;
 use crate::progress::{Pace, Progress};
 
 /// Moves messages between the far side of a FIFO and a network, without ever blocking.
@@ -13,8 +14,10 @@ pub trait Carrier: Send {
     /// Moves what can be moved now. Returns whether anything did.
     fn carry(&mut self) -> io::Result<bool>;
 
-    /// Whether all that the rank has posted is out of this process.
-    fn is_flushed(&self) -> bool;
+    /// The label of the first message that the rank has posted, and that is still in this process.
+    fn unsent(&self) -> Option<Label> {
+        None
+    }
 
     /// A socket of its own, if nothing can move until that is readable.
     fn awaits(&self) -> Option<RawFd> {
@@ -39,6 +42,11 @@ impl Network {
     /// Adds a carrier to or from `peer`.
     pub fn add(&self, peer: usize, carrier: Box<dyn Carrier>) {
         self.carriers.lock().push((peer, carrier));
+    }
+
+    /// What each carrier has [yet to send](Carrier::unsent), with its peer.
+    pub fn unsent(&self) -> Vec<(usize, Label)> {
+        self.carriers.lock().iter().filter_map(|(peer, carrier)| Some((*peer, carrier.unsent()?))).collect()
     }
 }
 
@@ -66,6 +74,6 @@ impl Progress for Network {
     }
 
     fn is_flushed(&self) -> bool {
-        self.carriers.lock().iter().all(|(_, carrier)| carrier.is_flushed())
+        self.unsent().is_empty()
     }
 }

@@ -55,7 +55,18 @@ pub(super) enum Action {
     Abandon,
     /// This rank has left, and all its parcels are here. Waiting for more is this error.
     Drained(usize, Error),
+    /// Find out whether this rank, of which news may no longer get through, is still there.
+    Search(usize),
     Warn(String),
+}
+
+/// What a data connection that has ended was to its rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// An open call cannot end without it.
+    Certain,
+    /// It may have been idle, while another still brings the peer's last data.
+    Unknown,
 }
 
 pub(super) struct Judge {
@@ -72,8 +83,10 @@ pub(super) struct Judge {
     dead: Option<usize>,
     /// From when a failed rank should abandon its call.
     abandon: Option<Instant>,
-    /// The peers with which a data connection has ended: when, and why.
-    severed: BTreeMap<usize, (Instant, String)>,
+    /// The peers with which a data connection has ended: when, why, and whether it was needed.
+    severed: BTreeMap<usize, (Instant, String, Need)>,
+    /// When ranks were last searched for.
+    searched: Option<Instant>,
     waits: Waits,
     /// Calls in which ranks have waited long, by sequence number.
     calls: BTreeMap<u32, (usize, Descriptor, Instant)>,
@@ -97,6 +110,7 @@ impl Judge {
             dead: None,
             abandon: None,
             severed: BTreeMap::new(),
+            searched: None,
             waits: Waits::default(),
             calls: BTreeMap::new(),
             state: State::default(),
@@ -140,6 +154,7 @@ impl Judge {
                 self.compare(now, None, self.group.rank, call);
             }
             self.watch_stall(now);
+            self.search(now);
         }
         self.consider_abandoning(now);
     }
@@ -174,9 +189,9 @@ impl Judge {
         self.tell_gone();
     }
 
-    pub fn severed(&mut self, now: Instant, peer: usize, cause: String) {
+    pub fn severed(&mut self, now: Instant, peer: usize, cause: String, need: Need) {
         if peer < self.group.peers.len() && !self.severed.contains_key(&peer) {
-            self.severed.insert(peer, (now, cause));
+            self.severed.insert(peer, (now, cause, need));
             self.waits.doubt(peer);
         }
     }
@@ -201,6 +216,15 @@ impl Judge {
             return;
         }
         let is_new = !self.gone.contains_key(&rank);
+        let abandon = match fate {
+            Fate::Left(Departure::Exited) => Some(now + EXIT),
+            Fate::Left(_) => None,
+            // The link of a rank that has said goodbye ends with its kernels, or shortly before its process.
+            Fate::Died | Fate::Unreachable => Some(if is_new { now } else { now + EXIT }),
+        };
+        if self.group.is_near(rank) && !self.group.peers[rank].same_process {
+            self.abandon = self.abandon.into_iter().chain(abandon).min();
+        }
         let fate = self.gone.get(&rank).map_or(fate, |&(first, _)| first);
         // A neighbour's parcels may trail the news that others pass on, but not its own goodbye.
         if matches!(fate, Fate::Left(_)) && (from == rank || is_new && !self.group.is_neighbour(rank)) {
@@ -212,17 +236,9 @@ impl Judge {
         self.gone.insert(rank, (fate, now));
         self.untold.push((rank, fate));
         self.waits.doubt(rank);
-        let abandon = match fate {
-            Fate::Left(Departure::Exited) => Some(now + EXIT),
-            Fate::Left(_) => None,
-            Fate::Died | Fate::Unreachable => {
-                self.dead.get_or_insert(rank);
-                self.tell_gone();
-                Some(now)
-            }
-        };
-        if self.group.is_near(rank) && !self.group.peers[rank].same_process {
-            self.abandon = self.abandon.into_iter().chain(abandon).min();
+        if !matches!(fate, Fate::Left(_)) {
+            self.dead.get_or_insert(rank);
+            self.tell_gone();
         }
     }
 
@@ -243,21 +259,35 @@ impl Judge {
         for (peer, wait) in self.waits.stuck() {
             let Some(&(fate, heard)) = self.gone.get(&peer) else { continue };
             let waited = wait.age().min(now - heard);
-            if self.group.is_near(peer) || self.severed.contains_key(&peer) || waited >= IN_FLIGHT {
+            let is_cut_off = matches!(self.severed.get(&peer), Some((.., Need::Certain)));
+            if self.group.is_near(peer) || is_cut_off || waited >= IN_FLIGHT {
                 return Some(report::loss(&self.group, peer, fate, Some(wait.call)));
             }
         }
         // Once ranks have begun to leave, there may be nobody left to pass a goodbye on.
         let matters = |peer| self.gone.is_empty() || self.waits.stuck().any(|(awaited, _)| awaited == peer);
         let unexplained = |peer, since| now - since >= EXPLANATION && !self.gone.contains_key(&peer);
-        let (&peer, (_, cause)) =
-            self.severed.iter().find(|&(&peer, &(since, _))| unexplained(peer, since) && matters(peer))?;
+        let (&peer, (_, cause, _)) =
+            self.severed.iter().find(|&(&peer, &(since, ..))| unexplained(peer, since) && matters(peer))?;
         Some(error!(
             Remote,
             "rank {} lost the connection to {}: {cause}",
             self.group.rank,
             self.group.name(peer)
         ))
+    }
+
+    /// Ranks that leave take their links along, and may have been the only way for news of a rank that is awaited.
+    fn search(&mut self, now: Instant) {
+        if self.gone.is_empty() || self.searched.is_some_and(|last| now - last < IN_FLIGHT) {
+            return;
+        }
+        for (peer, wait) in self.waits.stuck() {
+            if wait.age() >= IN_FLIGHT && !self.group.is_neighbour(peer) && !self.gone.contains_key(&peer) {
+                self.actions.push_back(Action::Search(peer));
+                self.searched = Some(now);
+            }
+        }
     }
 
     fn consider_abandoning(&mut self, now: Instant) {

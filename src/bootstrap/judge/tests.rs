@@ -91,7 +91,7 @@ impl Job {
                         Action::Fail(error) => rank.error = Some(error),
                         Action::Abandon => rank.abandoned = true,
                         Action::Warn(text) => self.warnings.push(text),
-                        Action::Drained(..) => {}
+                        Action::Drained(..) | Action::Search(_) => {}
                     }
                 }
             }
@@ -143,28 +143,42 @@ fn a_departure_is_an_error_only_once_a_wait_has_looked_again() {
 }
 
 #[test]
+fn a_failed_rank_abandons_a_peer_that_aborted_once_that_peers_link_has_ended() {
+    let mut job = Job::new(1, 2, None);
+    job.wait(0, 1, all_reduce(9, 0));
+    job.ranks[1].judge.leave(Departure::Aborted);
+    assert!(!job.run(5000).ranks[0].abandoned);
+    job.kill(1);
+    assert!(job.run(3100).ranks[0].abandoned);
+}
+
+#[test]
 fn data_from_a_departed_rank_of_another_host_is_waited_for() {
-    for severed in [false, true] {
+    for need in [None, Some(Need::Unknown), Some(Need::Certain)] {
         let mut job = Job::new(2, 1, None);
         job.ranks[1].judge.leave(Departure::Exited);
         job.run(3000).wait(0, 1, all_reduce(1, 0));
         job.run(1000).assert_healthy();
-        if severed {
-            job.ranks[0].judge.severed(job.now, 1, "reset".into());
+        if let Some(need) = need {
+            job.ranks[0].judge.severed(job.now, 1, "reset".into(), need);
         }
-        job.run(if severed { 20 } else { 1100 }).assert_failed(ErrorKind::Remote, &["rank 1", "exited"]);
+        if need != Some(Need::Certain) {
+            job.run(900).assert_healthy();
+        }
+        job.run(if need == Some(Need::Certain) { 20 } else { 200 })
+            .assert_failed(ErrorKind::Remote, &["rank 1", "exited"]);
     }
 }
 
 #[test]
 fn a_severed_connection_is_an_error_unless_news_explains_it() {
     let mut job = Job::new(3, 1, None);
-    job.ranks[0].judge.severed(job.now, 1, "reset".into());
+    job.ranks[0].judge.severed(job.now, 1, "reset".into(), Need::Unknown);
     job.run(450).assert_healthy();
     job.run(110).assert_failed(ErrorKind::Remote, &["lost the connection to rank 1"]);
 
     let mut job = Job::new(3, 1, None);
-    job.ranks[0].judge.severed(job.now, 1, "reset".into());
+    job.ranks[0].judge.severed(job.now, 1, "reset".into(), Need::Unknown);
     job.run(300).ranks[1].judge.leave(Departure::Destroyed);
     job.run(2000).assert_healthy();
 }

@@ -104,6 +104,14 @@ impl Gpu {
         self.context.run(|runtime| unsafe { call!(runtime, device_synchronize()) })
     }
 
+    /// Has the driver proxy drop `value`, once no kernel of ours runs.
+    pub fn drop_after_kernels(&self, value: impl Send + 'static) {
+        driver_proxy::defer(&self.context, Turn::Rest, move |_| {
+            drop(value);
+            Ok(())
+        });
+    }
+
     pub fn event(&self) -> Result<Event> {
         let handle = self.context.relaxed(|runtime| {
             // SAFETY: an event is a pointer.

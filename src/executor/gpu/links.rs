@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use convoke_transports::progress::{Driven, Progress};
+use convoke_transports::progress::Driven;
 use convoke_transports::tcp::{Inbound, Outbound};
 use convoke_transports::{Fifo, Geometry, Network, Port, Segment};
 
 use super::layout::Link;
-use crate::bootstrap::Health;
+use crate::bootstrap::{Health, Need};
+use crate::call::Descriptor;
 use crate::device::gpu::{Gpu, Memory};
 use crate::error::{Error, Result};
 use crate::executor::{DevicePort, Path};
@@ -70,9 +71,9 @@ impl Links {
         }
     }
 
-    /// Whether all that kernels have posted has left this process.
-    pub fn is_flushed(&self) -> bool {
-        self.network.as_ref().is_none_or(|(network, _)| network.is_flushed())
+    /// What kernels have posted that has not left this process: for whom, and in which call.
+    pub fn unsent(&self) -> impl Iterator<Item = (usize, Descriptor)> {
+        self.network.iter().flat_map(|(network, _)| network.unsent())
     }
 
     fn pin_port(&mut self, port: &Port) -> Result<u64> {
@@ -92,7 +93,7 @@ impl Links {
             return Ok(network.clone());
         }
         let health = self.health.clone();
-        let network = Network::new(move |peer, cause| health.severed(peer, &cause));
+        let network = Network::new(move |peer, cause| health.severed(peer, &cause, Need::Unknown));
         let driven =
             Driven::new(network.clone()).map_err(|cause| Error::system("start the progress proxy", cause))?;
         self.network = Some((network.clone(), driven));

@@ -12,6 +12,7 @@ mod program;
 mod transfer;
 mod windows;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use convoke_transports::fabric::Fabric;
@@ -27,6 +28,7 @@ pub(crate) use self::windows::Window;
 use self::windows::Windows;
 use super::plan::Plans;
 use super::{Paths, Setting};
+use crate::call::Descriptor;
 use crate::device::gpu::{Activity, Coherence, Gpu, Memory, RawStream};
 use crate::error::Result;
 use crate::request::Route;
@@ -46,6 +48,8 @@ pub(crate) struct Launcher {
     first_lane: Vec<Link>,
     has_route: Vec<bool>,
     links: Links,
+    /// By peer, the call whose data [`is_idle`](Self::is_idle) last found waiting.
+    unsent: BTreeMap<usize, Descriptor>,
     plans: Plans<Program>,
     windows: Windows,
     /// Whether the log has said that peers could not reach its buffers.
@@ -91,6 +95,7 @@ impl Launcher {
             order: Order::new(&gpu)?,
             first_lane: table[..link_count].to_vec(),
             windows: Windows::default(),
+            unsent: BTreeMap::new(),
             has_declined: false,
             calls: 0,
             plans: Plans::new(),
@@ -123,14 +128,24 @@ impl Launcher {
     }
 
     /// Whether every launch so far has ended, and all that it sent has left the process. Graphs aside.
-    pub fn is_idle(&self) -> Result<bool> {
+    ///
+    /// No kernel is left to report a peer that does not take such data, so asking again and again does.
+    pub fn is_idle(&mut self) -> Result<bool> {
         let mut finished = [0; 8];
         if self.activity.launched() > 0 {
             self.state.read(0, &mut finished)?;
         }
-        let is_flushed =
-            || self.links.is_flushed() && self.setting.fabric.as_ref().is_none_or(Fabric::is_flushed);
-        Ok(u64::from_ne_bytes(finished) >= self.activity.launched() && is_flushed())
+        if u64::from_ne_bytes(finished) < self.activity.launched() {
+            return Ok(false);
+        }
+        let unsent = self.links.unsent().chain(self.setting.fabric.iter().flat_map(Fabric::unsent)).collect();
+        let (before, status) = (std::mem::replace(&mut self.unsent, unsent), self.setting.health.status());
+        before
+            .into_keys()
+            .filter(|peer| !self.unsent.contains_key(peer))
+            .for_each(|peer| status.end_wait(peer));
+        self.unsent.iter().for_each(|(&peer, &call)| status.beat(peer, call));
+        Ok(self.unsent.is_empty())
     }
 
     /// The GPU, if graphs may be replaying this rank's kernels there, which only it can tell.

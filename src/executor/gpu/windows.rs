@@ -59,6 +59,10 @@ impl Launcher {
         self.windows.registered
     }
 
+    pub fn has_had_windows(&self) -> bool {
+        self.windows.registered > 0
+    }
+
     /// Offers peers the window no longer.
     pub fn release_window(&mut self, number: u64) {
         self.windows.released.extend(self.windows.open.remove_entry(&number));

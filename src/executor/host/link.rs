@@ -6,6 +6,7 @@ use convoke_transports::tcp::{MAX_PIECES, Piece, Receiver, Sender, Taken};
 use convoke_transports::{Fifo, Geometry, Segment};
 
 use super::Turn;
+use crate::bootstrap::Need;
 use crate::call::Descriptor;
 use crate::error::{Error, Result, error};
 use crate::executor::Path;
@@ -169,7 +170,7 @@ impl Socket {
             Some(Ok(moved)) => turn.moved |= moved,
             Some(Err(cause)) if !self.broken => {
                 self.broken = true;
-                turn.watch.health.severed(peer, &cause);
+                turn.watch.health.severed(peer, &cause, Need::Certain);
             }
             _ => {}
         }

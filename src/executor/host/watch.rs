@@ -19,7 +19,8 @@ pub(super) struct Watch {
     pub health: Arc<Health>,
     /// What the current turn could not get on without.
     blocked: Vec<(usize, Descriptor)>,
-    reported: Vec<usize>,
+    /// The call that the last beat showed for each peer.
+    reported: Vec<(usize, Descriptor)>,
     next_beat: Option<Instant>,
     slices_since_abort: u32,
 }
@@ -71,26 +72,26 @@ impl Watch {
         }
         self.next_beat = Some(now + BEAT);
         let status = self.health.status();
-        self.reported.retain(|&peer| {
-            let goes_on = self.blocked.iter().any(|&(blocker, _)| blocker == peer);
-            if !goes_on {
-                status.end_wait(peer);
-            }
-            goes_on
-        });
+        // A record is read while it is written, so it keeps one call for the whole of a wait. That is the first to
+        // have blocked on the peer: a collective if there is one, since lanes move before transfers.
+        let call_for =
+            |peer| self.blocked.iter().find(|(blocker, _)| *blocker == peer).map(|&(_, call)| call);
+        for (peer, _) in self.reported.extract_if(.., |&mut (peer, call)| call_for(peer) != Some(call)) {
+            status.end_wait(peer);
+        }
         for &(peer, call) in &self.blocked {
-            status.beat(peer, call);
-            if !self.reported.contains(&peer) {
-                self.reported.push(peer);
+            if self.reported.iter().all(|&(other, _)| other != peer) {
+                self.reported.push((peer, call));
             }
         }
+        self.reported.iter().for_each(|&(peer, call)| status.beat(peer, call));
         !status.aborted()
     }
 
     #[inline]
     pub fn end_waits(&mut self) {
         if self.next_beat.take().is_some() {
-            self.reported.drain(..).for_each(|peer| self.health.status().end_wait(peer));
+            self.reported.drain(..).for_each(|(peer, _)| self.health.status().end_wait(peer));
         }
     }
 }

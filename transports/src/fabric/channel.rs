@@ -11,7 +11,7 @@ use super::Plan;
 use super::endpoint::{Buffer, Endpoint, Region};
 use super::errand::{Errand, Task};
 use super::header::{HEADER_BYTES, Header, Message, NOTE_TAG, tag};
-use crate::{CELLS, Fifo, Port};
+use crate::{CELLS, Fifo, Label, Port};
 
 /// A message of this size is likely one of a stream, so its slot is granted again at once.
 const STREAM_BYTES: u64 = 16 << 10;
@@ -156,13 +156,13 @@ impl Channel {
         self.outbound.granted > 0 && self.inbound.has_granted
     }
 
-    pub fn is_flushed(&self) -> bool {
-        self.closed || self.fifo.label().is_none()
+    pub fn unsent(&self) -> Option<Label> {
+        self.fifo.label().filter(|_| !self.closed)
     }
 
     /// Whether it has something for the peer that has not got there.
     pub fn needs_peer(&self) -> bool {
-        !self.closed && (!self.is_flushed() || self.owes_grant())
+        !self.closed && (self.unsent().is_some() || self.owes_grant())
     }
 
     fn deliver(&mut self) {

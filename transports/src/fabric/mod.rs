@@ -33,7 +33,7 @@ pub use self::endpoint::Endpoint;
 pub use self::offer::{Offer, has_hardware, offers};
 use self::switchboard::Switchboard;
 use crate::progress::{Driven, Pace, Progress};
-use crate::{Carrier, Geometry, Port};
+use crate::{Geometry, Label, Port};
 
 /// Who a rank is, and what all ranks agree on.
 #[derive(Clone, Copy, Debug)]
@@ -110,9 +110,9 @@ impl Fabric {
         self.driven.wake();
     }
 
-    /// Whether all that the rank has posted has reached its peers, or never will.
-    pub fn is_flushed(&self) -> bool {
-        self.shared.is_flushed()
+    /// For each channel, the first message that has not reached its peer and still may, with that peer.
+    pub fn unsent(&self) -> Vec<(usize, Label)> {
+        self.shared.switchboard.lock().iter().flat_map(Switchboard::unsent).collect()
     }
 
     fn with_channel<R>(&self, peer: usize, number: usize, read: impl FnOnce(&Channel) -> R) -> io::Result<R> {

@@ -10,7 +10,7 @@ use super::errand::{Completion, Errand};
 use super::header::{HEADER_BYTES, Header, NOTE_TAG};
 use super::library::is_refusal;
 use super::{Observer, Plan};
-use crate::{Carrier, Segment};
+use crate::{Label, Segment};
 
 /// Receives kept posted for notes. The provider holds any more that come at once; grants bound their number.
 const NOTES: usize = 32;
@@ -122,10 +122,9 @@ impl Switchboard {
             len: HEADER_BYTES,
         }
     }
-}
 
-impl Carrier for Switchboard {
-    fn carry(&mut self) -> io::Result<bool> {
+    /// Moves what can be moved now. Returns whether anything did.
+    pub fn carry(&mut self) -> io::Result<bool> {
         while let Some(&index) = self.spare_notes.last()
             // SAFETY: a spare buffer is not read until its receive has completed.
             && unsafe { self.endpoint.receive(self.note(index), NOTE_TAG, Errand::Note(index)) }?
@@ -151,7 +150,11 @@ impl Carrier for Switchboard {
         Ok(moved)
     }
 
-    fn is_flushed(&self) -> bool {
-        self.channels.iter().all(Channel::is_flushed)
+    pub fn unsent(&self) -> impl Iterator<Item = (usize, Label)> {
+        self.channels.iter().filter_map(|channel| Some((channel.peer, channel.unsent()?)))
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unsent().next().is_none()
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use convoke_proxy::Fd;
 
 use super::{Piece, Receiver, Sender, Taken};
-use crate::{Carrier, Fifo};
+use crate::{Carrier, Fifo, Label};
 
 /// Carries a FIFO's messages into a connection.
 pub struct Outbound {
@@ -28,8 +28,8 @@ impl Carrier for Outbound {
         Ok(taken != Taken::Nothing)
     }
 
-    fn is_flushed(&self) -> bool {
-        self.fifo.label().is_none()
+    fn unsent(&self) -> Option<Label> {
+        self.fifo.label()
     }
 }
 
@@ -56,10 +56,6 @@ impl Carrier for Inbound {
             moved = true;
         }
         Ok(moved)
-    }
-
-    fn is_flushed(&self) -> bool {
-        true
     }
 
     fn awaits(&self) -> Option<RawFd> {
