@@ -1,13 +1,15 @@
-//! A collective that has been made once allocates nothing from then on.
+//! What ranks allocate: a bounded amount at the start, and nothing for a collective that has been made once.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::process::Command;
 
 use convoke::Transport::{PeerMemory, SharedMemory, Tcp};
-use convoke::{DataType, Op, Request};
+use convoke::{Communicator, DataType, Device, Op, Request};
 
 use crate::driver::Rank;
 use crate::setup::{Drive, Setup};
+use crate::support;
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -75,5 +77,20 @@ fn check(setup: Setup) {
         // A wait that grows long is reported to a proxy, which may allocate; so one quiet pass is enough.
         assert!((0..20).any(|_| allocations_in_a_pass() == 0));
         communicator.synchronize().unwrap();
+    });
+}
+
+#[test]
+fn each_of_eight_ranks_takes_at_most_64_mib_of_its_gpu() {
+    let Some(variables) = support::tools::stand_in_env() else { return };
+    let prepare = |command: &mut Command| {
+        command.envs(variables.clone()).env("STAND_IN_DEVICES", "8").env("STAND_IN_MULTIPROCESSORS", "132");
+    };
+    support::in_child(prepare, || {
+        let gpus = Device::gpus().unwrap();
+        let free = || gpus[0].memory().unwrap().free;
+        let (before, _ranks) = (free(), Communicator::threads(&gpus).unwrap());
+        let used = before - free();
+        assert!((1..=64 << 20).contains(&used), "{used} bytes");
     });
 }

@@ -87,7 +87,7 @@ HIP_API hipError_t hipDeviceGetAttribute(int* value, Attribute attribute, int de
     int card = card_of(device);
     switch (attribute) {
       case MaxThreadsPerBlock: *value = kMaxThreads; break;
-      case MultiprocessorCount: *value = kMultiprocessors; break;
+      case MultiprocessorCount: *value = settings().multiprocessors; break;
       case IsLargeBar: *value = settings().cards[card].has_large_bar; break;
       case HdpMemFlushCntl: {
         // HIP writes a whole pointer here.

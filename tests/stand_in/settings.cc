@@ -111,6 +111,7 @@ Settings read_settings() {
   if (link != "pcie" && link != "xgmi") fatal("STAND_IN_LINK cannot be \"%s\"", link.c_str());
   read.is_xgmi = link == "xgmi";
   read.hip_version = number("STAND_IN_HIP_VERSION", "6", 5, 7);
+  read.multiprocessors = number("STAND_IN_MULTIPROCESSORS", "8", 1, 512);
   read.memory = number("STAND_IN_MEMORY", "4294967296", 0, LONG_MAX);
   read.hardware_queues = number("GPU_MAX_HW_QUEUES", "4", 1, 128);
   read.hang = read_calls("STAND_IN_HANG");

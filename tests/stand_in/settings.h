@@ -20,6 +20,7 @@
 //   STAND_IN_LARGE_BAR=1         A comma list of 0 and 1, repeated. Access to a card with a small
 //                                BAR is claimed all the same, and faults over PCIe.
 //   STAND_IN_HIP_VERSION=6       5, 6 or 7. Version 5 has no uncached memory.
+//   STAND_IN_MULTIPROCESSORS=8   Those of each card.
 //   STAND_IN_MEMORY=4294967296   The bytes that a process may allocate on each card.
 //   GPU_MAX_HW_QUEUES=4          Hardware queues per device, priority and process. Further streams
 //                                share them, and a queue runs one thing at a time.
@@ -48,7 +49,6 @@
 namespace stand_in {
 
 constexpr int kMaxCards = 16;
-constexpr int kMultiprocessors = 8;
 constexpr int kMaxThreads = 64;
 
 struct Card {
@@ -70,6 +70,7 @@ struct Settings {
   Link links[kMaxCards][kMaxCards];  // From one card to another.
   bool is_xgmi;
   int hip_version;
+  int multiprocessors;
   size_t memory;
   size_t hardware_queues;
   Calls hang, slow, fail;
