@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::error::{Result, error};
+use crate::variables;
 
 /// Start-up's deadline when `CONVOKE_TIMEOUT` is unset.
 const START_UP: Duration = Duration::from_secs(600);
@@ -10,6 +11,7 @@ const START_UP: Duration = Duration::from_secs(600);
 /// The `NCCL_*` variables that convoke reads.
 const HONOURED: &[&str] = &[
     "NCCL_COMM_ID",
+    "NCCL_CONF_FILE",
     "NCCL_DEBUG",
     "NCCL_DEBUG_FILE",
     "NCCL_HOSTID",
@@ -61,7 +63,8 @@ pub(crate) struct Config {
 
 impl Config {
     pub fn from_env() -> Result<Self> {
-        Self::parse(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+        let variables = variables::all();
+        Self::parse(|name| variables.get(name).map(|value| value.to_string_lossy().into_owned()))
     }
 
     /// Reads the settings from `lookup`. An empty value counts as unset.
@@ -101,11 +104,9 @@ impl Config {
 
 /// The `NCCL_*` and `RCCL_*` variables that are set and mean nothing here.
 pub(crate) fn ignored_variables() -> Vec<String> {
-    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    names
-        .filter(|name| {
-            (name.starts_with("NCCL_") || name.starts_with("RCCL_")) && !HONOURED.contains(&&**name)
-        })
+    variables::all()
+        .into_keys()
+        .filter(|name| variables::is_nccls(name) && !HONOURED.contains(&&**name))
         .collect()
 }
 

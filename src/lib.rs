@@ -57,6 +57,7 @@ mod schedule;
 mod status;
 mod typed;
 mod uneven;
+mod variables;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

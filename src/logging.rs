@@ -56,14 +56,15 @@ pub(crate) fn reload() {
 
 /// Returns `NCCL_DEBUG`, in capitals.
 fn read_settings() -> String {
-    let asked = env::var_os("NCCL_DEBUG").unwrap_or_default().to_string_lossy().trim().to_uppercase();
+    let mut variables = crate::variables::all();
+    let asked = variables.remove("NCCL_DEBUG").unwrap_or_default().to_string_lossy().trim().to_uppercase();
     let level = match asked.as_str() {
         "NONE" => LevelFilter::OFF,
         "INFO" | "ABORT" => LevelFilter::INFO,
         "TRACE" => LevelFilter::TRACE,
         _ => LevelFilter::WARN,
     };
-    let file = env::var_os("NCCL_DEBUG_FILE").filter(|file| !file.is_empty());
+    let file = variables.remove("NCCL_DEBUG_FILE").filter(|file| !file.is_empty());
     *SETTINGS.write().unwrap_or_else(PoisonError::into_inner) = Settings { level, file };
     asked
 }

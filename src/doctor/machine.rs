@@ -92,10 +92,10 @@ pub(super) fn variables() -> BTreeMap<String, String> {
             name.ends_with("_VISIBLE_DEVICES") || Vendor::ALL.iter().any(|it| it.queues_variable() == name);
         (is_ours || is_runtimes) && !ignored.contains(name)
     };
-    let shown = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        let name = name.into_string().ok().filter(bears)?;
+    let shown = |(name, value): (String, std::ffi::OsString)| {
+        let name = Some(name).filter(bears)?;
         let value = if name == "CONVOKE_SECRET" { "(hidden)".into() } else { value.to_string_lossy().into() };
         Some((name, value))
     };
-    std::env::vars_os().filter_map(shown).collect()
+    crate::variables::all().into_iter().filter_map(shown).collect()
 }

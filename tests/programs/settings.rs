@@ -1,9 +1,21 @@
-//! The page of settings keeps up with the code.
+//! Where settings come from, and the page that lists them.
 
 use std::fs;
 
-use crate::program::assert_says;
+use crate::program::{assert_refused, assert_says, host, output};
 use crate::support::tools::project_dir;
+
+#[test]
+fn nccls_file_sets_what_the_environment_leaves_unset() {
+    let home = tempfile::tempdir().unwrap();
+    let lines = "# NCCL_MAX_CTAS=1\nNCCL_DEBUG=VERSION\n\nNCCL_MAX_CTAS=many\r\nNCCL_SOCKET_IFNAME==none\n";
+    fs::write(home.path().join(".nccl.conf"), lines).unwrap();
+    let mut command = host("all_reduce_perf -b 8 -e 8");
+    command.env("HOME", home.path());
+    assert_refused(command.env("NCCL_DEBUG", "NONE"), &["NCCL_MAX_CTAS is \"many\""]);
+    assert_says(&output(command.env_remove("NCCL_DEBUG").env("NCCL_MAX_CTAS", "2"), 0), &["INFO version"]);
+    output(command.env_remove("NCCL_MAX_CTAS").env("NCCL_CONF_FILE", home.path().join("other")), 0);
+}
 
 #[test]
 fn every_variable_that_the_library_and_its_build_read_is_on_the_page() {
