@@ -86,11 +86,15 @@ fn choose(all: Vec<(String, IpAddr)>, config: &Config) -> Result<Vec<IpAddr>> {
     let mut chosen: Vec<_> = all.iter().filter(wanted).collect();
     if let (Some(pattern), []) = (pattern, &chosen[..]) {
         let known: Vec<_> = all.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
-        return Err(error!(
+        let error = error!(
             InvalidArgument,
             "NCCL_SOCKET_IFNAME is {pattern:?}, which matches no usable address; this host has: {}",
             known.join(", ")
-        ));
+        );
+        if !all.iter().any(|(name, _)| matches(pattern, name)) {
+            return Err(error);
+        }
+        tracing::warn!("other hosts cannot reach this one: {error}");
     }
     if chosen.iter().any(|(_, ip)| !ip.is_loopback()) {
         chosen.retain(|(_, ip)| !ip.is_loopback());
@@ -156,6 +160,7 @@ mod tests {
             ("eth1", "fd00::1"),
             ("eth1", "10.0.0.1"),
             ("eth10", "10.0.1.1"),
+            ("usb0", "fe80::2"),
         ];
         let host = host.map(|(name, ip)| (name.to_owned(), ip.parse().unwrap())).to_vec();
         Ok(choose(host, &settings(variables))?.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" "))
@@ -173,6 +178,11 @@ mod tests {
         assert_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "=eth1")]).unwrap(), "10.0.0.1 fd00::1");
         assert_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "^=eth1,docker0")]).unwrap(), "10.0.1.1");
         assert_eq!(chosen(&[("NCCL_SOCKET_FAMILY", "AF_INET6")]).unwrap(), "fd00::1");
+    }
+
+    #[test]
+    fn an_interface_with_only_a_link_local_address_is_enough_for_one_host() {
+        assert_eq!(chosen(&[("NCCL_SOCKET_IFNAME", "usb0")]).unwrap(), "");
     }
 
     #[test]

@@ -93,14 +93,14 @@ impl UniqueId {
         }
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let named = host != "localhost" && host.parse::<IpAddr>().is_err();
-        let mut ticket = Ticket::fixed(&(address, job), Venue::Fixed { ports, named }, config);
+        let mut ticket = Ticket::fixed(&(found[0].port(), job), host, Venue::Fixed { ports, named }, config);
         ticket.addresses.extend(found.into_iter().map(Address::Tcp));
         Ok(ticket.seal())
     }
 
     /// The id of a `job` on one host.
     pub(super) fn local(job: &str, config: &Config) -> Self {
-        Ticket::fixed(&job, Venue::Fixed { ports: 0, named: false }, config).seal()
+        Ticket::fixed(&job, "", Venue::Fixed { ports: 0, named: false }, config).seal()
     }
 
     pub(super) fn ticket(&self) -> Result<Ticket> {
@@ -130,9 +130,10 @@ impl fmt::Debug for UniqueId {
 }
 
 impl Ticket {
-    fn fixed(job: &impl Serialize, venue: Venue, config: &Config) -> Self {
+    /// Ranks may know `host` by different names, so it only keeps the Unix sockets of different jobs apart.
+    fn fixed(job: &impl Serialize, host: &str, venue: Venue, config: &Config) -> Self {
         let secret = Secret::PUBLIC.derive("job", &(job, &config.secret));
-        let name = secret.derive("socket", &rustix::process::geteuid().as_raw()).tag();
+        let name = secret.derive("socket", &(host, rustix::process::geteuid().as_raw())).tag();
         Self { secret, venue, addresses: vec![Address::Unix(name)] }
     }
 

@@ -1,5 +1,7 @@
 //! What a launcher's environment says about this process: its rank, and where its job meets.
 
+use std::io::IsTerminal;
+
 use super::id::UniqueId;
 use super::socket::peer_credentials;
 use crate::call::MAX_RANKS;
@@ -37,6 +39,13 @@ struct Launcher {
 enum Span {
     RanksHere(&'static str),
     Hosts(&'static str),
+}
+
+impl Span {
+    fn variable(&self) -> &'static str {
+        let (Self::RanksHere(name) | Self::Hosts(name)) = self;
+        name
+    }
 }
 
 /// Innermost first: torchrun and mpirun are often started by Slurm.
@@ -81,7 +90,8 @@ type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 impl Launch {
     /// `None` if no launcher started this process.
     pub fn detect(config: &Config) -> Result<Option<Self>> {
-        Self::read(&variable, config)
+        let is_hidden = |name: &str| name == "SLURM_PROCID" && is_typed_under_srun();
+        Self::read(&|name| variable(name).filter(|_| !is_hidden(name)), config)
     }
 
     fn read(lookup: Lookup<'_>, config: &Config) -> Result<Option<Self>> {
@@ -120,8 +130,13 @@ impl Launcher {
     fn find(lookup: Lookup<'_>) -> Option<&'static Self> {
         let present =
             || LAUNCHERS.iter().filter(|it| lookup(it.rank).is_some() && lookup(it.ranks).is_some());
-        // Slurm sets some of MPICH's variables, and scripts some of torchrun's: prefer a full set.
-        present().find(|it| lookup(it.local_rank).is_some()).or_else(|| present().next())
+        present().find(|it| it.is_in_earnest(lookup)).or_else(|| present().next())
+    }
+
+    /// Slurm sets some of MPICH's variables, and scripts and containers some of torchrun's, often for one rank.
+    fn is_in_earnest(&self, lookup: Lookup<'_>) -> bool {
+        let is_alone = lookup(self.ranks).is_some_and(|ranks| ranks == "1");
+        lookup(self.local_rank).is_some() && (!is_alone || lookup(self.span.variable()).is_some())
     }
 
     fn job(&self, lookup: Lookup<'_>) -> String {
@@ -156,7 +171,12 @@ impl Launcher {
         } else {
             port - u16::from(NEARBY_PORTS)
         };
-        let host = if host.contains(':') && !host.starts_with('[') { format!("[{host}]") } else { host };
+        let host = match &*host {
+            // Rank 0 may call itself this, while the other hosts that the launcher tells of use its name.
+            "localhost" | "127.0.0.1" if lookup(self.span.variable()).is_some() => "0.0.0.0".into(),
+            _ if host.contains(':') && !host.starts_with('[') => format!("[{host}]"),
+            _ => host,
+        };
         UniqueId::at(&format!("{host}:{first}"), NEARBY_PORTS, &job, config)
     }
 }
@@ -166,6 +186,13 @@ fn launcher_process(lookup: Lookup<'_>) -> String {
     let socket = lookup("PMI_FD").and_then(|fd| peer_credentials(fd.parse().ok()?).ok());
     let pid = socket.map(|peer| peer.pid as u32).filter(|&pid| pid != 0);
     format!("process {}", pid.unwrap_or_else(std::os::unix::process::parent_id))
+}
+
+/// Whether this process was typed into the shell of `srun --pty`. That shell is the task, and has no peers that run
+/// the same. The tasks of a further `srun` inherit its variables, but no terminal.
+fn is_typed_under_srun() -> bool {
+    let is_the_task = variable("SLURM_TASK_PID").is_some_and(|pid| pid == std::process::id().to_string());
+    variable("SLURM_PTY_PORT").is_some() && !is_the_task && std::io::stdin().is_terminal()
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -195,6 +222,10 @@ mod tests {
         assert_eq!(place(format!("{SRUN} PMI_RANK=3 PMI_SIZE=4")), Some(("Slurm", 3, 4)));
         let torchrun = "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2";
         assert_eq!(place(format!("{SRUN} {torchrun}")), Some(("torchrun", 1, 2)));
+        let mpirun = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8";
+        let alone = "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0";
+        assert_eq!(place(format!("{alone} {mpirun}")), Some(("Open MPI", 5, 8)));
+        assert_eq!(place(format!("{mpirun} {alone} LOCAL_WORLD_SIZE=1")), Some(("torchrun", 0, 1)));
         assert_eq!(place("SLURM_PROCID=0 SLURM_NTASKS=4".into()), None);
     }
 
@@ -213,6 +244,19 @@ mod tests {
         let id = launch(&format!("{job} MASTER_ADDR=::1 MASTER_PORT=29500")).unwrap().unwrap().id;
         let places: Vec<_> = id.ticket().unwrap().places().iter().map(ToString::to_string).collect();
         assert_eq!((&*places[1], &*places[8]), ("[::1]:29501", "[::1]:29508"));
+    }
+
+    #[test]
+    fn hosts_may_spell_the_address_of_rank_0_differently() {
+        let ticket = |host| {
+            let job = format!("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_PORT=29500 MASTER_ADDR={host}");
+            launch(&job).unwrap().unwrap().id.ticket().unwrap()
+        };
+        let (own, named) = (ticket("localhost"), ticket("192.0.2.1"));
+        assert_eq!(own.secret.door(None), named.secret.door(None));
+        assert_eq!(own.places()[1].to_string(), "0.0.0.0:29501");
+        // A rank must not find the root of another job, which has the same port on the rank's own host.
+        assert_ne!(own.places()[0], named.places()[0]);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use serde_json::json;
 
@@ -121,6 +121,15 @@ fn progress_shows_on_a_terminal_and_nowhere_else() {
     // A terminal ends with an error, after all that was written to it.
     let _ = screen.read_to_end(&mut shown);
     assert_says(&String::from_utf8_lossy(&shown), &["0/3", "2/3", "all_reduce of 4 KiB"]);
+}
+
+#[test]
+fn a_program_typed_into_the_shell_of_srun_is_no_task_of_its_step() {
+    let mut command = host("all_reduce_perf -b 8 -e 8");
+    command.envs([("SLURM_PROCID", "0"), ("SLURM_STEP_NUM_TASKS", "8"), ("SLURM_PTY_PORT", "1")]);
+    assert_says(&output(command.stdin(Stdio::null()), 1), &["Slurm", "NCCL_COMM_ID"]);
+    let (_screen, path) = terminal();
+    output(command.stdin(File::open(path).unwrap()), 0);
 }
 
 /// The master side of a new terminal, and the path of the other.
