@@ -69,7 +69,6 @@ pub fn run_program(collective: Option<&str>) -> ExitCode {
 /// As [`run_program`], for a `line` that need not be the process's own. Gives the exit status.
 pub(crate) fn run_line(collective: Option<&str>, line: Vec<OsString>) -> u8 {
     let name = collective.map_or("convoke".into(), |collective| format!("{collective}_perf"));
-    crate::logging::install();
     let outcome = match parse(&name, collective, line) {
         Ok(command) => command.run(),
         Err(help) if is_help(&help) => output::print(help.render().to_string().trim_end()).map(|()| 0),
@@ -83,6 +82,10 @@ pub(crate) fn run_line(collective: Option<&str>, line: Vec<OsString>) -> u8 {
 
 impl Command {
     fn run(self) -> Result<u8> {
+        // The version in the log must show that the program itself has loaded convoke.
+        if !matches!(self, Self::Run { .. }) {
+            crate::logging::install();
+        }
         match self {
             Self::Perf { collective, options } => perf::main(collective, &options)?,
             Self::Doctor(options) => return doctor::main(&options),

@@ -26,6 +26,8 @@ pub(super) struct Comm {
     starting: Mutex<Option<Starting>>,
     /// Relaxed: it publishes nothing.
     finalized: AtomicBool,
+    /// A shrink has ended its calls, after which NCCL's clients finalize it. Relaxed, likewise.
+    pub cut_short: AtomicBool,
     pub blocking: bool,
     pub operators: Operators,
     pub windows: Windows,
@@ -45,8 +47,16 @@ impl Comm {
         starting: Option<Starting>,
         blocking: bool,
     ) -> Arc<Self> {
-        let (finalized, operators, windows) = Default::default();
-        Arc::new(Self { outcome, starting: starting.into(), finalized, blocking, operators, windows })
+        let (finalized, cut_short, operators, windows) = Default::default();
+        Arc::new(Self {
+            outcome,
+            starting: starting.into(),
+            finalized,
+            cut_short,
+            blocking,
+            operators,
+            windows,
+        })
     }
 
     /// The communicator, for new work.
@@ -114,6 +124,11 @@ impl Comm {
 
     /// Waits for the work so far, then refuses more. A communicator that has failed can still shrink.
     pub fn finalize(&self) -> Result<()> {
-        self.working()?.synchronize().map(|()| self.finalized.store(true, Relaxed))
+        let communicator = self.working()?;
+        if !self.cut_short.load(Relaxed) {
+            communicator.synchronize()?;
+        }
+        self.finalized.store(true, Relaxed);
+        Ok(())
     }
 }

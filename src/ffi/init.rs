@@ -4,6 +4,7 @@
 //! function itself, the end of the open group, or, for a non-blocking communicator, nobody.
 
 use std::ffi::{c_char, c_int};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -127,6 +128,7 @@ export!(
                 let starting = parent.start_shrink(&excluded, config)?;
                 if flags == SHRINK_ABORT {
                     parent.revoke();
+                    COMMS.get(comm)?.cut_short.store(true, Relaxed);
                 }
                 Ok(starting)
             })

@@ -61,6 +61,19 @@ fn a_cpp_program_builds_through_cmake() {
 }
 
 #[test]
+fn rccls_cmake_target_brings_hip_along() {
+    let Some(mut configure) = tools::program("cmake") else { return };
+    let folder = scratch();
+    let [shim, rocm, output] = ["shim", "rocm", "build"].map(|name| folder.path().join(name));
+    lay_out(CONVOKE, &shim);
+    install(Path::new("/bin/true"), &rocm.join("bin/hipcc"));
+    fs::write(rocm.join("hip-config.cmake"), "add_library(hip::host INTERFACE IMPORTED)").unwrap();
+    configure.env("CMAKE_PREFIX_PATH", std::env::join_paths([shim, rocm]).unwrap());
+    let said = Process::run(configure.arg("-S").arg(source("")).arg("-B").arg(output)).success();
+    assert!(said.contains("RCCL brings hip::host"), "{said}");
+}
+
+#[test]
 fn the_loader_takes_a_shim_in_place_of_the_real_library() {
     let folder = scratch();
     let Some(program) = linked_to_a_decoy(folder.path(), "libnccl.so.2", "--enable-new-dtags") else {
@@ -83,6 +96,15 @@ fn run_beats_an_rpath_and_loads_one_copy_under_every_name() {
         let ended = Process::run(run(CONVOKE, folder.path()).arg(&program).args(names).arg(tools::library()));
         assert_eq!((ended.status.code(), ended.output), (Some(7), "22707\n".repeat(6)));
     }
+}
+
+#[test]
+fn run_leaves_the_version_line_to_a_program_that_uses_the_library() {
+    let folder = scratch();
+    assert_eq!(
+        Process::run(run(CONVOKE, folder.path()).env("NCCL_DEBUG", "VERSION").arg("true")).success(),
+        ""
+    );
 }
 
 #[test]

@@ -13,6 +13,17 @@ foreach(_convoke_target convoke::convoke NCCL::nccl roc::rccl rccl)
   endif()
 endforeach()
 
+# RCCL's target brings HIP along, and programs rely on that. Without hipcc, HIP's package is a fatal error.
+if(CMAKE_FIND_PACKAGE_NAME MATCHES "^(rccl|RCCL)$")
+  find_program(CONVOKE_HIPCC hipcc)
+  if(CONVOKE_HIPCC)
+    find_package(hip CONFIG QUIET)
+  endif()
+  if(TARGET hip::host)
+    set_property(TARGET roc::rccl rccl APPEND PROPERTY INTERFACE_LINK_LIBRARIES hip::host)
+  endif()
+endif()
+
 if(EXISTS "${_convoke_prefix}/lib/libconvoke.a" AND NOT TARGET convoke::static)
   add_library(convoke::static STATIC IMPORTED)
   set_target_properties(convoke::static PROPERTIES

@@ -41,6 +41,7 @@ ON_EVERY_RANK(a_shrink_that_aborts_releases_the_parents_calls) {
         check_cut_short(me, request);
         OK(state_of(me->comm));
         check_works(child, me->stream, me->rank / 2, 2);
+        OK(ncclCommFinalize(me->comm));
     }
     meet();
 }

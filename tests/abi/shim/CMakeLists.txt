@@ -9,6 +9,9 @@ if(RCCL_FOUND)
   message(FATAL_ERROR "a version from the future was found")
 endif()
 
+get_target_property(brought roc::rccl INTERFACE_LINK_LIBRARIES)
+message(STATUS "RCCL brings ${brought}")
+
 set_source_files_properties(sum.c PROPERTIES LANGUAGE CXX)
 add_executable(on_nccl sum.c)
 target_link_libraries(on_nccl NCCL::nccl)
