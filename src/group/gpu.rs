@@ -22,55 +22,34 @@ use crate::executor::gpu::{Launcher, launch_collectives, launch_transfers};
 /// The entries have been checked, their routes opened, and their buffers stay valid until they have run.
 pub(super) unsafe fn launch(entries: &[Entry]) -> Result<()> {
     let on_gpus = || entries.iter().filter(|entry| entry.rank.device != Device::Host);
-    let launch_stage = |stage: Vec<&Entry>| {
-        let (transfers, collectives) = stage.into_iter().partition(|entry| entry.request.route.is_some());
+    let (transfers, collectives): (Vec<Call<'_>>, Vec<Call<'_>>) = entries
+        .chunk_by(|_, next| next.request.route.is_some_and(|route| route.internal))
+        .filter(|call| call[0].rank.device != Device::Host)
+        .partition(|call| call[0].request.route.is_some());
+    let launch_all = || {
         for mut batch in fuse(collectives) {
-            batch.sort_by_key(|entry| Arc::as_ptr(&entry.rank));
+            batch.sort_by_key(|call| Arc::as_ptr(&call[0].rank));
             let mut ranks: Vec<_> =
-                batch.iter().filter_map(|entry| Some((lock(&entry.rank)?, &entry.request))).collect();
+                batch.iter().filter_map(|call| Some((lock(&call[0].rank)?, &call[0].request))).collect();
             // SAFETY: passed on from the caller.
-            unsafe { launch_collectives(&mut ranks, batch[0].stream) }?;
+            unsafe { launch_collectives(&mut ranks, batch[0][0].stream) }?;
+            drop(ranks);
+            let internal: Vec<_> = batch.iter().flat_map(|call| &call[1..]).collect();
+            if !internal.is_empty() {
+                // SAFETY: as above.
+                unsafe { launch_together(&internal) }?;
+            }
         }
+        let batches = connected(transfers.into_iter().flatten());
         // SAFETY: as above.
-        connected(transfers).iter().try_for_each(|batch| unsafe { launch_together(batch) })
+        batches.iter().try_for_each(|batch| unsafe { launch_together(batch) })
     };
-    stages(on_gpus())
-        .into_iter()
-        .try_for_each(launch_stage)
+    launch_all()
         .inspect_err(|error| on_gpus().for_each(|entry| drop(entry.rank.health().fail(error.clone()))))
 }
 
-/// The entries in stages, of which each is launched as its collectives and then its transfers.
-///
-/// A rank's stage ends with the internal transfers of a collective, so that the next one follows them. The user's
-/// own transfers may wait for anything, and are in the last.
-fn stages<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Vec<&'a Entry>> {
-    let (mut stages, mut last) = (vec![Vec::new()], Vec::new());
-    // For each rank that has had internal transfers: its stage, and that of its next collective.
-    let mut places = HashMap::new();
-    for entry in entries {
-        let rank = Arc::as_ptr(&entry.rank);
-        let stage = match entry.request.route {
-            Some(route) if !route.internal => {
-                last.push(entry);
-                continue;
-            }
-            Some(_) => {
-                let (stage, next) = places.entry(rank).or_insert((0, 0));
-                *next = *stage + 1;
-                *stage
-            }
-            None => places.get_mut(&rank).map_or(0, |(stage, next)| {
-                *stage = *next;
-                *stage
-            }),
-        };
-        stages.resize_with(stages.len().max(stage + 1), Vec::new);
-        stages[stage].push(entry);
-    }
-    stages.last_mut().into_iter().for_each(|stage| stage.append(&mut last));
-    stages
-}
+/// A call's entry, followed by those of the internal transfers that it may have.
+type Call<'a> = &'a [Entry];
 
 type Queue = (Device, RawStream);
 
@@ -82,7 +61,8 @@ fn queue(entry: &Entry) -> Queue {
 /// one stream.
 ///
 /// Streams take turns, so that no driver's queue fills up with kernels whose peers are yet to be launched.
-fn fuse(entries: Vec<&Entry>) -> Vec<Vec<&Entry>> {
+fn fuse(calls: Vec<Call<'_>>) -> Vec<Vec<Call<'_>>> {
+    let entries: Vec<_> = calls.iter().map(|call| &call[0]).collect();
     let mut by_rank: HashMap<_, VecDeque<usize>> = HashMap::new();
     for (index, entry) in entries.iter().enumerate() {
         by_rank.entry(Arc::as_ptr(&entry.rank)).or_default().push_back(index);
@@ -93,12 +73,12 @@ fn fuse(entries: Vec<&Entry>) -> Vec<Vec<&Entry>> {
         let joins =
             |entry: &Entry| entry.rank.identity == first.rank.identity && queue(entry) == queue(first);
         let heads =
-            by_rank.values_mut().filter(|calls| calls.front().is_some_and(|&index| joins(entries[index])));
-        let batch: Vec<_> = heads.filter_map(VecDeque::pop_front).map(|index| entries[index]).collect();
-        let earlier = batch.iter().filter_map(|entry| rank_turns.get(&Arc::as_ptr(&entry.rank)));
+            by_rank.values_mut().filter(|left| left.front().is_some_and(|&index| joins(entries[index])));
+        let batch: Vec<_> = heads.filter_map(VecDeque::pop_front).map(|index| calls[index]).collect();
+        let earlier = batch.iter().filter_map(|call| rank_turns.get(&Arc::as_ptr(&call[0].rank)));
         let turn = earlier.chain(stream_turns.get(&queue(first))).max().map_or(0, |turn| turn + 1);
         stream_turns.insert(queue(first), turn);
-        rank_turns.extend(batch.iter().map(|entry| (Arc::as_ptr(&entry.rank), turn)));
+        rank_turns.extend(batch.iter().map(|call| (Arc::as_ptr(&call[0].rank), turn)));
         batches.push((turn, batch));
     }
     batches.sort_by_key(|(turn, _)| *turn);
@@ -106,7 +86,7 @@ fn fuse(entries: Vec<&Entry>) -> Vec<Vec<&Entry>> {
 }
 
 /// Transfers that are tied to each other by a rank or a stream. Each rank's keep their order.
-fn connected(entries: Vec<&Entry>) -> Vec<Vec<&Entry>> {
+fn connected<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Vec<&'a Entry>> {
     let mut batches: Vec<Vec<&Entry>> = Vec::new();
     for entry in entries {
         let is_tied = |batch: &mut Vec<&Entry>| {

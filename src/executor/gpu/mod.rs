@@ -140,10 +140,9 @@ impl Launcher {
         }
         let unsent = self.links.unsent().chain(self.setting.fabric.iter().flat_map(Fabric::unsent)).collect();
         let (before, status) = (std::mem::replace(&mut self.unsent, unsent), self.setting.health.status());
-        before
-            .into_keys()
-            .filter(|peer| !self.unsent.contains_key(peer))
-            .for_each(|peer| status.end_wait(peer));
+        for (peer, _) in before.iter().filter(|&(peer, call)| self.unsent.get(peer) != Some(call)) {
+            status.end_wait(*peer);
+        }
         self.unsent.iter().for_each(|(&peer, &call)| status.beat(peer, call));
         Ok(self.unsent.is_empty())
     }

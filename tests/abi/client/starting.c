@@ -69,6 +69,24 @@ SCENARIO(an_uneven_all_to_all_keeps_its_place_among_collectives) {
     }
 }
 
+/* On the host, sends and other communicators' calls run beside it instead. */
+ON_EVERY_RANK(on_a_gpu_all_that_follows_an_uneven_all_to_all_in_a_group_sees_its_output) {
+    if (!on_gpu()) return;
+    int r = me->rank, *in = upload(me->stream, INTS(1 << r, 1 << r, 1 << r)), *a = upload(me->stream, INTS(0, 0, 0));
+    int *b = upload(me->stream, INTS(0, 0, 0)), *c = upload(me->stream, INTS(0, 0, 0));
+    const size_t counts[] = {1, 1, 1}, offsets[] = {0, 1, 2};
+    ncclComm_t other;
+    OK(ncclCommSplit(me->comm, 0, 0, &other, NULL));
+    OK(ncclGroupStart());
+    OK(ncclAlltoAllv(in, counts, offsets, a, counts, offsets, ncclInt, me->comm, me->stream));
+    OK(ncclAllReduce(a, b, 3, ncclInt, ncclSum, other, me->stream));
+    OK(ncclSend(a, 3, ncclInt, r, me->comm, me->stream));
+    OK(ncclRecv(c, 3, ncclInt, r, me->comm, me->stream));
+    OK(ncclGroupEnd());
+    CHECK(holds(me->stream, b, INTS(3, 6, 12)) && holds(me->stream, c, INTS(1, 2, 4)));
+    OK(ncclCommDestroy(other));
+}
+
 SCENARIO(inits_and_splits_in_a_group_run_side_by_side) {
     ncclComm_t comms[RANKS], copies[RANKS], alone[RANKS];
     void *streams[RANKS];
