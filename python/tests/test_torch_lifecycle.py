@@ -172,6 +172,19 @@ def test_destroy_finishes_collectives_drops_receives_and_allows_a_new_group(job)
         same(tensor, torch.full_like(tensor, 2))
 
 
+@in_group(2)
+def test_destroy_during_an_exception_waits_for_no_peer(job):
+    if job.rank == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        try:
+            raise KeyError
+        except KeyError:
+            dist.destroy_process_group()
+        assert "aborted" in str(work.exception())
+        job.tell()
+    job.hear()
+
+
 def test_exit_is_clean_without_destroy_and_with_a_future_pending(tmp_path):
     script = """
         import os, sys, torch, torch.distributed as dist, convoke.torch

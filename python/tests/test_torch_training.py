@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -64,17 +66,30 @@ def test_training_on_shares_of_a_batch_matches_training_on_the_whole(job, spread
     torch.testing.assert_close(shared, train(classifier(), slice(None)), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("divides_by_all", [True, False])
 @in_group(2)
-def test_a_rank_that_runs_out_of_data_can_join_the_others(job):
+def test_a_rank_that_runs_out_of_data_can_join_the_others(job, divides_by_all):
     model = DistributedDataParallel(classifier(), find_unused_parameters=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with model.join():
+    with model.join(divide_by_initial_world_size=divides_by_all):
         for _ in range(1 + 2 * job.rank):
             model(torch.arange(50)).square().mean().backward()
             optimizer.step()
     weight = model.module[2].weight.detach()
     dist.all_gather(weights := [torch.empty_like(weight) for _ in range(2)], weight)
     same(*weights)
+
+
+@in_group(2)
+def test_checkpoints_are_saved_in_the_background_and_spread_from_rank_0(job):
+    checkpoint.async_save({"x": values(0, 5)}, checkpoint_id=f"{job.folder}/saved").result()
+    checkpoint.load(state := {"x": torch.empty(5)}, checkpoint_id=f"{job.folder}/saved")
+    same(state["x"], values(0, 5))
+
+    model, weights = nn.Linear(2, 3, bias=False), {} if job.rank else {"weight": values(1, 3, 2)}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, weights, options=options)
+    same(model.weight.detach(), values(1, 3, 2))
 
 
 @in_group(3)

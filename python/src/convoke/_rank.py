@@ -91,17 +91,20 @@ class Rank:
             return Error(str(error).replace("(CONVOKE_TIMEOUT)", "(timeout=)"))
         return error
 
+    def is_busy(self) -> bool:
+        """Whether any call is still open."""
+        return not all(flight.ends_within(0) for flight in self._flights())
+
     def close(self) -> None:
         """Waits for the calls so far, except receives, which nobody may ever match."""
-        flights = self._flights()
-        for flight in flights:
+        for flight in self._flights():
             if not flight.only_receives:
                 flight.ends_within(None)
-        if all(flight.ends_within(0) for flight in flights):
+        if self.is_busy():
+            self.abort()
+        else:
             self._ended = self._ended or "closed"
             self._destroy()
-        else:
-            self.abort()
 
     def abort(self) -> None:
         """Leaves at once, and waits for the library to let go of the buffers."""

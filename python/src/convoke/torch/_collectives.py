@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -32,7 +34,18 @@ class ProcessGroupConvoke(Transfers):
         batch, reduction = self._batch(), Reduction("sum") if opts is None else Reduction.of(opts.reduceOp)
         for tensor in tensors:
             batch.all_reduce(*batch.in_place(tensor, reduction))
-        return self._submit(batch, tensors, opts)
+        work = self._submit(batch, tensors, opts)
+        if work.flights and len(tensors) == 1 and tensors[0].untyped_storage().nbytes() == 4:
+            self._head_counts.append(work)
+        return work
+
+    @cached_property
+    def _head_counts(self) -> deque[Work]:
+        """The latest works that may be DDP's counts of the ranks that have not joined.
+
+        It hands such a work to C++ and drops it. C++ holds only the base class, whose wait never ends.
+        """
+        return deque(maxlen=256)
 
     def reduce(self, tensors: list[Tensor], opts: ReduceOptions) -> Work:
         [tensor], batch, reduction = tensors, self._batch(), Reduction.of(opts.reduceOp)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from datetime import timedelta
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -34,6 +35,8 @@ class Options(Protocol):
 class Group(dist.ProcessGroup):
     """A process group without its collectives. Methods in camel case are called from C++."""
 
+    supports_splitting = False
+
     def __init__(self, options: _DistributedBackendOptions, _backend_options: object) -> None:
         # PyTorch's stubs lack this constructor, the only one that a subclass can use.
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg, arg-type]
@@ -59,7 +62,18 @@ class Group(dist.ProcessGroup):
     def get_group_store(self) -> Store:
         return self._store
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """PyTorch asks this of every type of device above. A group written in Python is its own backend."""
+        return self if device.type == "cpu" else super()._get_backend(device)
+
     def shutdown(self) -> None:
+        # In a `finally`, the peers may never make the calls that an exception has left open here.
+        if isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt) and self._rank.is_busy():
+            self._rank.abort()
         self._rank.close()
         self._completer.stop()
 
