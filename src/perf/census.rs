@@ -20,19 +20,33 @@ struct Entry {
     placement: Placement,
     gpu: Option<Identity>,
     free: u64,
+    /// How many calls it means to make, in words.
+    programme: String,
 }
 
 impl Census {
     /// `communicators` are all of this process's ranks.
-    pub fn take(communicators: &[Communicator]) -> Result<Self> {
-        let entries = communicators.iter().map(Entry::of).collect::<Result<Vec<_>>>()?;
+    pub fn take(communicators: &[Communicator], programme: &str) -> Result<Self> {
+        let entries = communicators.iter().map(|it| Entry::of(it, programme)).collect::<Result<Vec<_>>>()?;
         job::share(communicators.iter().zip(entries)).map(Self)
+    }
+
+    /// Refuses a job in which one rank would go on calling after another has finished.
+    pub fn check_programmes(&self) -> Result<()> {
+        let first = &self.0[0].programme;
+        match self.0.iter().map(|entry| &entry.programme).enumerate().find(|(_, other)| *other != first) {
+            Some((rank, other)) => Err(error!(
+                InvalidArgument,
+                "all ranks need the same flags: rank 0 has {first}, and rank {rank} has {other}"
+            )),
+            None => Ok(()),
+        }
     }
 
     /// Refuses buffers that do not fit, before the kernel's out-of-memory killer would.
     pub fn check_memory(&self, buffer_bytes: usize) -> Result<()> {
         let sharers = self.sharers();
-        for Entry { placement, gpu, free } in &self.0 {
+        for Entry { placement, gpu, free, .. } in &self.0 {
             let buffers = 2 * sharers[&(placement.host, gpu)];
             if (buffers as u64).saturating_mul(buffer_bytes as u64) > *free {
                 let (each, free) = (size::show(buffer_bytes as u64), size::show(*free));
@@ -81,7 +95,7 @@ impl Census {
 }
 
 impl Entry {
-    fn of(communicator: &Communicator) -> Result<Self> {
+    fn of(communicator: &Communicator, programme: &str) -> Result<Self> {
         let (device, peer) = (communicator.device(), &communicator.rank.member.peers()[communicator.rank()]);
         let info =
             (device != Device::Host).then(|| Gpu::open(device)).transpose()?.map(|gpu| gpu.info().clone());
@@ -95,7 +109,7 @@ impl Entry {
         };
         // A host that will not say how much it has may still have enough.
         let free = device.memory().map_or(u64::MAX, |memory| memory.free);
-        Ok(Self { placement, gpu: info.map(|info| info.identity), free })
+        Ok(Self { placement, gpu: info.map(|info| info.identity), free, programme: programme.into() })
     }
 }
 

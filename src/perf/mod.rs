@@ -64,7 +64,7 @@ pub(crate) fn try_all_reduce(communicators: Vec<Communicator>) -> Result<Run> {
 /// `convoke plot`.
 pub(crate) fn plot(runs: &[PathBuf], title: Option<&str>, output: &Path) -> Result<()> {
     plot::check_name(output)?;
-
+    report::try_writing(output)?;
     report::save(output, &plot::draw(title, &curve::open_all(runs)?)?)
 }
 
@@ -118,7 +118,10 @@ impl Session {
 
     /// Holds the flags against what the job turns out to be, and prints the header.
     fn begin(&mut self, report: Option<&mut Report<'_>>, launcher: Option<&str>) -> Result<Run> {
-        let (census, first) = (Census::take(&self.communicators)?, &self.communicators[0]);
+        let first = &self.communicators[0];
+        let cases = self.options.count_cases(self.benchmark, first.ranks());
+        let census = Census::take(&self.communicators, &self.options.programme(cases))?;
+        census.check_programmes()?;
         if let Pick::One(root) = self.options.root
             && root >= first.ranks()
         {
@@ -144,7 +147,6 @@ impl Session {
         let transports = first.transports().iter().map(ToString::to_string).collect();
         let run = Run::new(self.benchmark.name(), &self.options, census.into_placements(), transports);
         if let Some(report) = report {
-            let cases = self.options.count_cases(self.benchmark, first.ranks());
             report.begin(&table::header(&run, &self.options, launcher, &notes), cases)?;
         }
         Ok(run)

@@ -7,7 +7,7 @@ use clap::{ArgAction, Parser, ValueEnum};
 
 use super::case::{Benchmark, Case};
 use super::size;
-use crate::error::{Result, error};
+use crate::error::{Result, counted, error};
 use crate::number::{DataType, Op};
 
 /// The operators of `-o all`.
@@ -120,6 +120,8 @@ impl Options {
             "-i is 0, so the sizes would never reach -e".into()
         } else if self.blocking && self.graph_launches > 0 {
             "-z 1 cannot go with -G: nothing can be waited for while a graph is captured".into()
+        } else if self.json.is_some() && self.json == self.plot {
+            "--json and --plot need a file each".into()
         } else {
             return Ok(());
         };
@@ -145,6 +147,15 @@ impl Options {
 
     pub(super) fn count_cases(&self, benchmark: Benchmark, ranks: usize) -> usize {
         self.series(benchmark, ranks).len().saturating_mul(self.count_sizes())
+    }
+
+    /// All that decides how many calls a run of so many `cases` makes.
+    pub(super) fn programme(&self, cases: usize) -> String {
+        let Self { iters, warmup_iters, agg_iters, check, graph_launches, .. } = self;
+        format!(
+            "{} with -n {iters} -w {warmup_iters} -m {agg_iters} -c {check} -G {graph_launches}",
+            counted(cases, "row")
+        )
     }
 
     /// An empty case for each type, operator and root.

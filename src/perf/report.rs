@@ -89,7 +89,7 @@ fn is_standard_output(path: &Path) -> bool {
 }
 
 /// Leaves an old file as it is, and no new one behind.
-fn try_writing(path: &Path) -> Result<()> {
+pub(super) fn try_writing(path: &Path) -> Result<()> {
     let tried = match fs::metadata(path) {
         // Closing a pipe would tell its reader that all has been said.
         Ok(found) if !found.is_file() && !found.is_dir() => Ok(()),

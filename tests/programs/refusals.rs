@@ -1,6 +1,6 @@
 //! Bad input gets one line that names it, and status 2.
 
-use crate::program::{assert_refused, assert_says, host, mpirun, stand_in};
+use crate::program::{assert_refused, assert_says, host, mpirun, output, stand_in};
 use crate::support::Process;
 
 #[test]
@@ -26,6 +26,8 @@ fn a_bad_flag_is_named() {
         ("-z 1 -G 1", &["-z", "-G"]),
         ("--json /no/such/folder/run.json", &["/no/such/folder/run.json"]),
         ("--plot run.png", &["run.png", ".svg"]),
+        ("--plot -", &["not -"]),
+        ("--json run.svg --plot run.svg", &["a file each"]),
         ("--compare run.json", &["--plot"]),
     ] {
         assert_refused(&mut host(&format!("all_reduce_perf {flags}")), facts);
@@ -54,6 +56,15 @@ fn a_size_past_the_memory_is_refused_however_many_steps_lead_to_it() {
 fn ranks_that_share_a_gpu_share_its_memory() {
     let Some(mut command) = stand_in("all_reduce_perf -b 1.5G -e 1.5G -g 3") else { return };
     assert_refused(&mut command, &["4 buffers of 1.5 GiB", "hip:0"]);
+}
+
+#[test]
+fn processes_that_would_make_different_numbers_of_calls_are_refused() {
+    let Some(mut command) = mpirun("-np 1 all_reduce_perf -b 8 -e 8 : -np 1 all_reduce_perf -b 8 -e 8 -n 3")
+    else {
+        return;
+    };
+    assert_says(&output(&mut command, 2), &["rank 0 has 1 row with -n 20", "rank 1 has 1 row with -n 3"]);
 }
 
 #[test]

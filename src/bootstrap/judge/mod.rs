@@ -139,6 +139,8 @@ impl Judge {
         last_call: Option<Descriptor>,
     ) {
         self.waits.update(now, waits);
+        // A thread that waits for a start-up step is not in its last call.
+        let last_call = last_call.filter(|_| starting.is_empty());
         let call = self.waits.live().next().map(|(_, wait)| wait.call).or(last_call);
         self.state =
             State { awaited: self.waits.live().map(|(peer, _)| peer).chain(starting).collect(), call };
