@@ -222,7 +222,8 @@ mod tests {
         assert_eq!(place(format!("{SRUN} PMI_RANK=3 PMI_SIZE=4")), Some(("Slurm", 3, 4)));
         let torchrun = "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2";
         assert_eq!(place(format!("{SRUN} {torchrun}")), Some(("torchrun", 1, 2)));
-        let mpirun = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8";
+        let mpirun = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 \
+                      OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8";
         let alone = "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0";
         assert_eq!(place(format!("{alone} {mpirun}")), Some(("Open MPI", 5, 8)));
         assert_eq!(place(format!("{mpirun} {alone} LOCAL_WORLD_SIZE=1")), Some(("torchrun", 0, 1)));

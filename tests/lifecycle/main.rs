@@ -6,6 +6,7 @@
 #![allow(clippy::disallowed_methods, reason = "these tests play the user's program")]
 
 mod aborts;
+mod c_abi;
 mod deaths;
 mod exits;
 mod forks;

@@ -1,6 +1,6 @@
 //! Host ranks that several threads use at once. `scripts/sanitize` runs these under ThreadSanitizer too.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 use std::sync::Barrier;
 use std::time::Duration;
@@ -8,38 +8,10 @@ use std::{iter, thread};
 
 use convoke::{Collectives, Communicator, Device, ErrorKind, Op};
 
+use crate::c_abi::*;
 use crate::job::{Job, Site};
 use crate::rank::{LARGE, MEDIUM, TINY, Work};
 use crate::support::wait_until;
-
-type Handle = usize;
-
-const SUCCESS: c_int = 0;
-const INVALID_ARGUMENT: c_int = 4;
-const REMOTE_ERROR: c_int = 6;
-const FLOAT: c_int = 7;
-
-// The C functions, from the library that this test links, so that a sanitizer sees inside them.
-unsafe extern "C" {
-    fn ncclCommInitAll(comms: *mut Handle, count: c_int, devices: *const c_int) -> c_int;
-    fn ncclCommSplit(comm: Handle, color: c_int, key: c_int, new: *mut Handle, config: *const u8) -> c_int;
-    fn ncclAllReduce(
-        input: *const f32,
-        output: *mut f32,
-        count: usize,
-        data_type: c_int,
-        op: c_int,
-        comm: Handle,
-        stream: *mut c_void,
-    ) -> c_int;
-    fn ncclCommGetAsyncError(comm: Handle, result: &mut c_int) -> c_int;
-    fn convokeGroupEndAsync(request: &mut Handle) -> c_int;
-    safe fn convokeRequestWait(request: Handle) -> c_int;
-    safe fn ncclGroupStart() -> c_int;
-    safe fn ncclCommAbort(comm: Handle) -> c_int;
-    safe fn ncclCommDestroy(comm: Handle) -> c_int;
-    safe fn convokeShutdown() -> c_int;
-}
 
 #[test]
 fn threads_get_right_results_on_every_wire() {

@@ -1,41 +1,16 @@
 //! GPU ranks in separate processes that fail while they work on each other's windows.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::thread;
 use std::time::Duration;
 
 use convoke::{Device, DeviceBuffer, Stream};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
+use crate::c_abi::*;
 use crate::job::{Job, Site};
 
-type Handle = usize;
-#[repr(C)]
-struct UniqueId([u8; 128]);
-
-const FLOAT: c_int = 7;
 const COUNT: usize = 1 << 18;
-
-unsafe extern "C" {
-    safe fn ncclCommInitRank(comm: &mut Handle, ranks: c_int, id: UniqueId, rank: c_int) -> c_int;
-    safe fn ncclCommAbort(comm: Handle) -> c_int;
-    fn ncclCommWindowRegister(
-        comm: Handle,
-        start: *mut f32,
-        bytes: usize,
-        window: &mut Handle,
-        flags: c_int,
-    ) -> c_int;
-    fn ncclAllReduce(
-        input: *const f32,
-        output: *mut f32,
-        count: usize,
-        data_type: c_int,
-        op: c_int,
-        comm: Handle,
-        stream: *mut c_void,
-    ) -> c_int;
-}
 
 #[test]
 fn a_stream_is_released_by_the_death_of_a_peer_even_after_an_abort() {
