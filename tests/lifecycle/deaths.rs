@@ -69,44 +69,49 @@ fn a_rank_killed_in_the_middle_of_a_call_is_named_and_spoils_no_result() {
 /// A way to leave, and what peers that still need the rank are told.
 type Leaving = (fn(Rank), &'static str);
 
-const LEAVINGS: [Leaving; 4] = [
+const LEAVINGS: [Leaving; 3] = [
     (drop, "destroyed"),
     (|rank| rank.communicator.abort(), "aborted"),
     (|_rank| process::exit(0), "exited"),
-    (drop_and_vanish, "destroyed"),
 ];
-
-/// As the children of Python's `multiprocessing` end: no exit handler runs.
-fn drop_and_vanish(rank: Rank) {
-    drop(rank.communicator);
-    // SAFETY: it has no preconditions.
-    unsafe { libc::_exit(0) };
-}
 
 #[test]
 fn a_rank_that_has_left_is_no_error_for_the_calls_that_it_completed() {
+    LEAVINGS.into_iter().for_each(check_late_receivers);
+}
+
+/// As the children of Python's `multiprocessing` end: no exit handler runs.
+#[test]
+fn a_rank_that_vanishes_straight_after_its_destroy_has_left() {
+    let leave = |rank: Rank| {
+        drop(rank.communicator);
+        // SAFETY: it has no preconditions.
+        unsafe { libc::_exit(0) }
+    };
+    check_late_receivers((leave, "destroyed"));
+}
+
+fn check_late_receivers((leave, verb): Leaving) {
     for site in [Site::Host, Site::HostTcp, Site::Gpu, Site::GpuTcp] {
-        for (leave, verb) in LEAVINGS {
-            Job::new(site, 3).run(|me| {
-                let mut rank = me.join();
-                if me.rank == 0 {
-                    for peer in [1, 2] {
-                        rank.run(|input, _| Request::send(input, TINY, F32, peer)).unwrap();
-                    }
-                    me.post("sender", process::id());
-                    return leave(rank);
+        Job::new(site, 3).run(|me| {
+            let mut rank = me.join();
+            if me.rank == 0 {
+                for peer in [1, 2] {
+                    rank.run(|input, _| Request::send(input, TINY, F32, peer)).unwrap();
                 }
-                let sender = format!("/proc/{}", me.fetch("sender"));
-                wait_until("the sender has ended", || !Path::new(&sender).exists());
-                // Longer than a dead rank is given.
-                thread::sleep(Duration::from_millis(100));
-                rank.run(|_, output| Request::receive(output, TINY, F32, 0)).unwrap();
-                assert!(rank.buffers.output_starts_with(&[1.0; TINY]));
-                me.post(format_args!("received {}", me.rank), "");
-                me.fetch(format_args!("received {}", 3 - me.rank));
-                expect_error(rank.sum(TINY), &["rank 0", verb]);
-            });
-        }
+                me.post("sender", process::id());
+                return leave(rank);
+            }
+            let sender = format!("/proc/{}", me.fetch("sender"));
+            wait_until("the sender has ended", || !Path::new(&sender).exists());
+            // Longer than a dead rank is given.
+            thread::sleep(Duration::from_millis(100));
+            rank.run(|_, output| Request::receive(output, TINY, F32, 0)).unwrap();
+            assert!(rank.buffers.output_starts_with(&[1.0; TINY]));
+            me.post(format_args!("received {}", me.rank), "");
+            me.fetch(format_args!("received {}", 3 - me.rank));
+            expect_error(rank.sum(TINY), &["rank 0", verb]);
+        });
     }
 }
 
