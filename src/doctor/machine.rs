@@ -93,9 +93,8 @@ pub(super) fn variables() -> BTreeMap<String, String> {
         (is_ours || is_runtimes) && !ignored.contains(name)
     };
     let shown = |(name, value): (String, std::ffi::OsString)| {
-        let name = Some(name).filter(bears)?;
         let value = if name == "CONVOKE_SECRET" { "(hidden)".into() } else { value.to_string_lossy().into() };
-        Some((name, value))
+        (name, value)
     };
-    crate::variables::all().into_iter().filter_map(shown).collect()
+    crate::variables::all().into_iter().filter(|(name, _)| bears(name)).map(shown).collect()
 }

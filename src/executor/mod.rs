@@ -6,6 +6,7 @@
 pub(crate) mod gpu;
 pub(crate) mod host;
 mod plan;
+mod reported;
 mod sizing;
 
 use std::sync::Arc;

@@ -9,6 +9,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::curve::{Curve, Point};
+use super::report::is_standard_output;
 use super::size;
 use crate::error::{Result, error};
 
@@ -49,7 +50,7 @@ enum Figure {
 /// Refuses a name that promises another format, or that is more likely one of the inputs.
 pub(super) fn check_name(path: &Path) -> Result<()> {
     match path.extension() {
-        _ if path.as_os_str() == "-" => Err(error!(InvalidArgument, "a plot needs a file's name, not -")),
+        _ if is_standard_output(path) => Err(error!(InvalidArgument, "a plot needs a file's name, not -")),
         Some(ending) if !ending.eq_ignore_ascii_case("svg") => {
             Err(error!(InvalidArgument, "a plot is SVG, so {} should end in .svg", path.display()))
         }

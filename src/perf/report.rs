@@ -84,7 +84,7 @@ pub(super) fn save(path: &Path, text: &str) -> Result<()> {
     fs::write(path, text).map_err(|cause| Error::system(format_args!("write {}", path.display()), cause))
 }
 
-fn is_standard_output(path: &Path) -> bool {
+pub(super) fn is_standard_output(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 

@@ -91,6 +91,10 @@ fn a_rank_that_vanishes_straight_after_its_destroy_has_left() {
     check_late_receivers((leave, "destroyed"));
 }
 
+fn wait_for_end(pid: &str) {
+    wait_until(format_args!("process {pid} has ended"), || !Path::new("/proc").join(pid).exists());
+}
+
 fn check_late_receivers((leave, verb): Leaving) {
     for site in [Site::Host, Site::HostTcp, Site::Gpu, Site::GpuTcp] {
         Job::new(site, 3).run(|me| {
@@ -102,8 +106,7 @@ fn check_late_receivers((leave, verb): Leaving) {
                 me.post("sender", process::id());
                 return leave(rank);
             }
-            let sender = format!("/proc/{}", me.fetch("sender"));
-            wait_until("the sender has ended", || !Path::new(&sender).exists());
+            wait_for_end(&me.fetch("sender"));
             // Longer than a dead rank is given.
             thread::sleep(Duration::from_millis(100));
             rank.run(|_, output| Request::receive(output, TINY, F32, 0)).unwrap();
@@ -144,8 +147,7 @@ fn a_death_is_found_when_all_who_could_have_told_of_it_have_left() {
         let mut rank = me.join();
         if me.rank == victim {
             for other in (1..8).filter(|&other| other != victim) {
-                let process = format!("/proc/{}", me.fetch(other));
-                wait_until("the others have ended", || !Path::new(&process).exists());
+                wait_for_end(&me.fetch(other));
             }
             me.die();
         }

@@ -12,7 +12,6 @@ mod program;
 mod transfer;
 mod windows;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use convoke_transports::fabric::Fabric;
@@ -27,8 +26,8 @@ pub(crate) use self::transfer::launch_transfers;
 pub(crate) use self::windows::Window;
 use self::windows::Windows;
 use super::plan::Plans;
+use super::reported::Reported;
 use super::{Paths, Setting};
-use crate::call::Descriptor;
 use crate::device::gpu::{Activity, Coherence, Gpu, Memory, RawStream};
 use crate::error::Result;
 use crate::request::Route;
@@ -48,8 +47,8 @@ pub(crate) struct Launcher {
     first_lane: Vec<Link>,
     has_route: Vec<bool>,
     links: Links,
-    /// By peer, the call whose data [`is_idle`](Self::is_idle) last found waiting.
-    unsent: BTreeMap<usize, Descriptor>,
+    /// The waits of data that [`is_idle`](Self::is_idle) has found unsent.
+    reported: Reported,
     plans: Plans<Program>,
     windows: Windows,
     /// Whether the log has said that peers could not reach its buffers.
@@ -95,7 +94,7 @@ impl Launcher {
             order: Order::new(&gpu)?,
             first_lane: table[..link_count].to_vec(),
             windows: Windows::default(),
-            unsent: BTreeMap::new(),
+            reported: Reported::new(setting.topology.ranks()),
             has_declined: false,
             calls: 0,
             plans: Plans::new(),
@@ -138,13 +137,10 @@ impl Launcher {
         if u64::from_ne_bytes(finished) < self.activity.launched() {
             return Ok(false);
         }
-        let unsent = self.links.unsent().chain(self.setting.fabric.iter().flat_map(Fabric::unsent)).collect();
-        let (before, status) = (std::mem::replace(&mut self.unsent, unsent), self.setting.health.status());
-        for (peer, _) in before.iter().filter(|&(peer, call)| self.unsent.get(peer) != Some(call)) {
-            status.end_wait(*peer);
-        }
-        self.unsent.iter().for_each(|(&peer, &call)| status.beat(peer, call));
-        Ok(self.unsent.is_empty())
+        let on_fabric = self.setting.fabric.iter().flat_map(Fabric::unsent);
+        let unsent: Vec<_> = self.links.unsent().chain(on_fabric).collect();
+        self.reported.beat(self.setting.health.status(), &unsent);
+        Ok(unsent.is_empty())
     }
 
     /// The GPU, if graphs may be replaying this rank's kernels there, which only it can tell.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use crate::bootstrap::Health;
 use crate::call::Descriptor;
 use crate::error::Result;
+use crate::executor::reported::Reported;
 use crate::status::Fault;
 
 /// The time before the first report of a wait, and between reports.
@@ -19,8 +20,7 @@ pub(super) struct Watch {
     pub health: Arc<Health>,
     /// What the current turn could not get on without.
     blocked: Vec<(usize, Descriptor)>,
-    /// The call that the last beat showed for each peer.
-    reported: Vec<(usize, Descriptor)>,
+    reported: Reported,
     next_beat: Option<Instant>,
     slices_since_abort: u32,
 }
@@ -30,7 +30,7 @@ impl Watch {
         Self {
             health,
             blocked: Vec::with_capacity(2 * ranks),
-            reported: Vec::with_capacity(ranks),
+            reported: Reported::new(ranks),
             next_beat: None,
             slices_since_abort: 0,
         }
@@ -72,26 +72,15 @@ impl Watch {
         }
         self.next_beat = Some(now + BEAT);
         let status = self.health.status();
-        // A record is read while it is written, so it keeps one call for the whole of a wait. That is the first to
-        // have blocked on the peer: a collective if there is one, since lanes move before transfers.
-        let call_for =
-            |peer| self.blocked.iter().find(|(blocker, _)| *blocker == peer).map(|&(_, call)| call);
-        for (peer, _) in self.reported.extract_if(.., |&mut (peer, call)| call_for(peer) != Some(call)) {
-            status.end_wait(peer);
-        }
-        for &(peer, call) in &self.blocked {
-            if self.reported.iter().all(|&(other, _)| other != peer) {
-                self.reported.push((peer, call));
-            }
-        }
-        self.reported.iter().for_each(|&(peer, call)| status.beat(peer, call));
+        // Lanes move before transfers, so a peer's record shows the collective if one waits for it.
+        self.reported.beat(status, &self.blocked);
         !status.aborted()
     }
 
     #[inline]
     pub fn end_waits(&mut self) {
         if self.next_beat.take().is_some() {
-            self.reported.drain(..).for_each(|(peer, _)| self.health.status().end_wait(peer));
+            self.reported.beat(self.health.status(), &[]);
         }
     }
 }
