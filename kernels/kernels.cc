@@ -1,6 +1,7 @@
 // All of convoke's device code, for AMD, NVIDIA and the stand-in runtime of the tests.
 #include "collective.h"
 #include "flagged.h"
+#include "probe.h"
 #include "transfer.h"
 
 // The flagged wire. Arguments: one `FlaggedTask` for each rank in the launch.
@@ -26,14 +27,5 @@ KERNEL(512) void convoke_wait(const Arguments arguments) {
   while (load_acquire(&state->finished) < arguments.word[1] && !load_relaxed(&state->closed)) relax();
 }
 
-// Tests a link at start-up, and waits for nobody. One thread.
-// Arguments: where to read or null, where to write, how many words, what to add to each, and a flush
-// register or null. Without a source, word i is i.
-KERNEL(512) void convoke_probe(const Arguments arguments) {
-  const u64* from = (const u64*)arguments.word[0];
-  u64* to = (u64*)arguments.word[1];
-  for (u64 i = 0; i < arguments.word[2]; i++) store_relaxed(to + i, (from ? load_acquire(from + i) : i) + arguments.word[3]);
-  Link link = {};
-  link.flush = (u32*)arguments.word[4];
-  publish(link);
-}
+// Tests a link at start-up.
+KERNEL(512) void convoke_probe(const Arguments arguments) { run_probe(arguments); }

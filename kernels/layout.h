@@ -39,10 +39,6 @@ struct alignas(16) Link {
   u32 peer, depth, slot_bytes, spare;
 };
 
-enum Action : u32 { kCombine, kComplete, kScale, kAdd };
-enum Type : u32 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBf16, kF8E4M3, kF8E5M2 };
-enum Op : u32 { kSum, kProd, kMax, kMin, kAvg, kAnd, kOr, kXor };
-
 // What one rank's part in the launch of a collective starts with. A launch has one part for each rank that a
 // group has put on its stream.
 struct Head {

@@ -1,6 +1,10 @@
 // Element types and operators. src/device/host gives the same bits.
 #pragma once
-#include "layout.h"
+#include "platform.h"
+
+enum Action : u32 { kCombine, kComplete, kScale, kAdd };
+enum Type : u32 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBf16, kF8E4M3, kF8E5M2 };
+enum Op : u32 { kSum, kProd, kMax, kMin, kAvg, kAnd, kOr, kXor };
 
 // What a step does to its elements.
 struct Arithmetic {

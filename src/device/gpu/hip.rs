@@ -147,7 +147,8 @@ impl Hip {
             multiprocessors: attribute(MULTIPROCESSOR_COUNT)?,
             max_threads: attribute(MAX_THREADS_PER_BLOCK)?,
             queues: queues_from(super::Vendor::Hip.queues_variable(), 4),
-            large_bar: attribute(IS_LARGE_BAR)? != 0,
+            // HIP 5 refuses the question. It has no uncached memory either, and so no use for the answer.
+            large_bar: self.release()? >= (6, 0) && attribute(IS_LARGE_BAR)? != 0,
         })
     }
 
