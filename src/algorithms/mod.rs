@@ -15,6 +15,7 @@ mod choice;
 mod cost;
 mod doubling;
 mod hierarchy;
+mod link;
 mod mapped;
 mod one_shot;
 mod reason;
@@ -25,6 +26,7 @@ mod tree;
 mod two_shot;
 
 pub(crate) use choice::{Algorithm, Choice, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, choose, on_slots};
+pub(crate) use link::{LinkKind, Speed};
 pub(crate) use topology::{Engine, Mapping, Topology};
 
 use crate::call::{Call, Collective};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::card::Card;
 use super::link_test::LinkTest;
 use super::neighbours::{Neighbours, unreadable};
+use crate::algorithms::{LinkKind, Speed};
 use crate::bootstrap::{Health, Parcel};
 use crate::config::Config;
 use crate::device::gpu::{Coherence, Gpu, Info, IpcHandle, Memory, Reach};
@@ -27,6 +28,20 @@ pub(super) struct PeerAccess {
     /// The proven links, with this rank's own among them.
     pub regions: Vec<(usize, Reach, Path)>,
     pub refusals: BTreeMap<usize, Refusal>,
+    /// Of each kind of link that joins this rank to another of its host.
+    pub speeds: BTreeMap<LinkKind, Speed>,
+}
+
+impl PeerAccess {
+    /// The kind of the link to `peer`, which is on this host.
+    pub fn kind(&self, peer: usize) -> LinkKind {
+        match self.regions.iter().find(|(linked, ..)| *linked == peer) {
+            Some((_, Reach::Same, _)) => LinkKind::OwnMemory,
+            Some((_, Reach::Fast, _)) => LinkKind::Fast,
+            Some((_, Reach::Pcie, _)) => LinkKind::PciePeer,
+            Some((_, Reach::None(_), _)) | None => LinkKind::HostMemory,
+        }
+    }
 }
 
 /// What the driver says of a link.
@@ -49,6 +64,19 @@ pub(super) fn connect(
     config: &Config,
     health: &Health,
 ) -> Result<PeerAccess> {
+    let mut access = link_up(gpu, neighbours, cards, config, health)?;
+    let others = neighbours.ranks.iter().filter(|&&peer| peer != neighbours.member.rank());
+    access.speeds = others.map(|&peer| access.kind(peer)).map(|kind| (kind, kind.nominal())).collect();
+    Ok(access)
+}
+
+fn link_up(
+    gpu: &Arc<Gpu>,
+    neighbours: &Neighbours<'_>,
+    cards: &[Card],
+    config: &Config,
+    health: &Health,
+) -> Result<PeerAccess> {
     let me = neighbours.member.rank();
     let kin = neighbours.ranks.iter().filter_map(|&peer| Some((peer, cards[peer].gpu.as_ref()?)));
     let kin = kin.filter(|(_, info)| info.vendor == gpu.info().vendor);
@@ -56,7 +84,7 @@ pub(super) fn connect(
         // What the user has turned off needs no warning.
         let others = kin.filter(|&(peer, _)| config.peer_access && peer != me);
         let refusals = others.map(|(peer, _)| (peer, NO_COHERENT_MEMORY.into())).collect();
-        return Ok(PeerAccess { regions: Vec::new(), refusals });
+        return Ok(PeerAccess { refusals, ..PeerAccess::default() });
     }
 
     let willing = kin.filter(|&(peer, _)| cards[peer].offers_device_memory);
