@@ -35,6 +35,10 @@ ncclResult_t convokeShutdown(void);
 #define convokeBitOr ((ncclRedOp_t)0x70000001)
 #define convokeBitXor ((ncclRedOp_t)0x70000002)
 
+/* The OCP encodings on every device. ncclFloat8e4m3 and ncclFloat8e5m2 are FNUZ where all ranks are gfx942. */
+#define convokeFloat8e4m3Ocp ((ncclDataType_t)0x70000000)
+#define convokeFloat8e5m2Ocp ((ncclDataType_t)0x70000001)
+
 /* No rank gets past it before all have reached it. */
 ncclResult_t convokeBarrier(ncclComm_t comm, void *stream);
 

@@ -1,6 +1,6 @@
 // One step on plain memory: the fused reduce-and-copy under the slots and mapped wires.
 #pragma once
-#include "number.h"
+#include "average.h"
 #include "pack.h"
 
 struct Step {
@@ -86,8 +86,7 @@ template <class T, u32 Depth, bool Skews = false> DEVICE void copy_span(const St
 }
 
 template <class N, class Items, u32 Count>
-DEVICE void write_sums(const Step& step, const Arithmetic& how, typename N::Wide (&sums)[Count], u32 at, u32 end, Crew crew) {
-  average<N>(sums, how);
+DEVICE void write_sums(const Step& step, const typename N::Wide (&sums)[Count], u32 at, u32 end, Crew crew) {
   Items result = {};
   UNROLLED for (u32 i = 0; i < Count; i++) result.template set<N>(i, sums[i]);
   result.write(step, at, end, crew);
@@ -98,21 +97,28 @@ template <class N, class T, u32 Depth, bool Skews = false>
 DEVICE void reduce_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
   using Items = Batch<T, Depth, Skews>;
   FOR_PASSES(at) {
-    typename N::Wide sums[Items::template kElements<N>] = {};
+    constexpr u32 kCount = Items::template kElements<N>;
+    typename N::Wide sums[kCount], shrunk[kCount] = {};
+    UNROLLED for (auto& sum : sums) sum = -typename N::Wide();
     Items current, next = {};
     ROLLED for (u32 source = 0; source <= step.sources; source++) {
       current = next;
       if (source < step.sources) next.read(step.source[source], at, end, crew);
-      if (source == 1) begin<N>(sums, current);
-      if (source > 1) fold<N>(sums, current, how);
+      if (source == 0) continue;
+      if (!N::kInteger && how.divisor) weigh<N>(sums, shrunk, current, source - 1, how);
+      else if (source == 1) begin<N>(sums, current);
+      else fold<N>(sums, current, how);
     }
-    write_sums<N, Items>(step, how, sums, at, end, crew);
+    if constexpr (N::kInteger) average<N>(sums, how);
+    else if (how.divisor) UNROLLED for (u32 i = 0; i < kCount; i++) sums[i] = mean<N>(sums[i], shrunk[i], how);
+    write_sums<N, Items>(step, sums, at, end, crew);
   }
 }
 
 // The sums of training. Sources are loaded two at a time, to keep `2 * Depth` loads in flight.
+// A thread stops at an average that may have overflowed. It returns the `start` of what it has left undone.
 template <class N, class T, u32 Depth, bool Skews = false>
-DEVICE void sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
+DEVICE u32 sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
   using Items = Batch<T, Depth, Skews>;
   FOR_PASSES(at) {
     float sums[Items::template kElements<N>];
@@ -125,8 +131,11 @@ DEVICE void sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end
       fold<N>(sums, even, {how.type, kSum, 0});
       if (source + 1 < step.sources) fold<N>(sums, odd, {how.type, kSum, 0});
     }
-    write_sums<N, Items>(step, how, sums, at, end, crew);
+    if (needs_care<N>(sums, how)) return at - crew.member * sizeof(T);
+    average<N>(sums, how);
+    write_sums<N, Items>(step, sums, at, end, crew);
   }
+  return end;
 }
 
 // The bytes of a step that go in packs. They start where the first target has a sector, since writing part of one
@@ -172,8 +181,9 @@ template <class N> DEVICE void reduce(const Step& step, const Arithmetic& how, u
   Body body = Body::of(step, bytes);
   FOR_EDGES(body, crew, (reduce_span<N, Bits, 1>(step, how, start, end, edge)))
   if constexpr (!N::kInteger && (sizeof(Bits) == 2 || sizeof(Bits) == 4)) {
-    if (how.op == kSum && step.skewed) return sum_span<N, Pack, sizeof(Bits) == 4 ? 3 : 2, true>(step, how, body.start, body.end, crew);
-    if (how.op == kSum) return sum_span<N, Pack, 4>(step, how, 0, body.end, crew);
+    if (how.op == kSum && !how.shifts)
+      body.start = step.skewed ? sum_span<N, Pack, sizeof(Bits) == 4 ? 3 : 2, true>(step, how, body.start, body.end, crew)
+                               : sum_span<N, Pack, 4>(step, how, 0, body.end, crew);
   }
   reduce_span<N, Pack, sizeof(Bits) < 4 ? 1 : 2, true>(step, how, body.start, body.end, crew);
 }

@@ -91,6 +91,8 @@ pub(crate) struct Call {
     pub premultiplied: bool,
     /// Each rank adds its own bias to the result.
     pub biased: bool,
+    /// It reduces 8-bit floats in the FNUZ encodings, not OCP's. Only gfx942's kernels can.
+    pub fnuz: bool,
 }
 
 /// A call and its place in the sequence, as the two 56-bit words that head every message.
@@ -101,9 +103,21 @@ pub(crate) type Descriptor = [u64; 2];
 /// In the second word of a descriptor that is for reports alone: it has no sequence number.
 const UNNUMBERED: u64 = 1 << 56;
 
+/// In a shape, the two FNUZ types follow the two OCP types, which are the last of [`DataType::ALL`].
+const FNUZ_OFFSET: usize = 2;
+
 impl Call {
     pub fn new(collective: Collective, count: usize, data_type: DataType) -> Self {
-        Self { collective, count, data_type, op: Op::Sum, root: 0, premultiplied: false, biased: false }
+        Self {
+            collective,
+            count,
+            data_type,
+            op: Op::Sum,
+            root: 0,
+            premultiplied: false,
+            biased: false,
+            fnuz: false,
+        }
     }
 
     /// `count` in bytes.
@@ -111,10 +125,10 @@ impl Call {
         self.count * self.data_type.size()
     }
 
-    /// Everything but the count, in one word. `kernels/layout.h` reads the type and the operator.
+    /// Everything but the count, in one word. `kernels/number.h` reads the type and the operator.
     pub fn shape(&self) -> u32 {
         self.collective as u32
-            | (self.data_type as u32) << 4
+            | (self.data_type as u32 + if self.fnuz { FNUZ_OFFSET as u32 } else { 0 }) << 4
             | (self.op as u32) << 8
             | u32::from(self.premultiplied) << 12
             | u32::from(self.biased) << 13
@@ -133,10 +147,12 @@ impl Call {
     /// The sequence number and call in a descriptor, which may come from a peer.
     pub fn from_descriptor([count, word]: Descriptor) -> Option<(u32, Self)> {
         let field = |shift: u32, bits: u32| (word >> shift) as usize & ((1 << bits) - 1);
+        let fnuz = field(4, 4) >= DataType::ALL.len();
         let call = Self {
             collective: *Collective::ALL.get(field(0, 4))?,
             count: count as usize,
-            data_type: *DataType::ALL.get(field(4, 4))?,
+            data_type: *DataType::ALL.get(field(4, 4) - if fnuz { FNUZ_OFFSET } else { 0 })?,
+            fnuz,
             op: *Op::ALL.get(field(8, 4))?,
             premultiplied: field(12, 1) == 1,
             biased: field(13, 1) == 1,
@@ -152,7 +168,7 @@ impl fmt::Display for Call {
         if self.collective.is_barrier() {
             return Ok(());
         }
-        write!(f, "(count {}, {}", self.count, self.data_type)?;
+        write!(f, "(count {}, {}{}", self.count, self.data_type, if self.fnuz { "fnuz" } else { "" })?;
         if self.collective.reduces() {
             write!(f, ", {}{}", if self.premultiplied { "pre-multiplied " } else { "" }, self.op)?;
         }

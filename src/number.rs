@@ -54,7 +54,8 @@ impl fmt::Display for DataType {
 /// How a reduction combines elements.
 ///
 /// Integers wrap. 8- and 16-bit floats accumulate in `f32` and are rounded once, to nearest even;
-/// 8-bit floats saturate at their largest finite value.
+/// 8-bit floats saturate at their largest finite value. A NaN comes out with all bits set but the sign.
+/// The calling thread's floating-point mode makes no difference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
@@ -66,7 +67,7 @@ pub enum Op {
     Max,
     /// The smallest. A NaN wins, and of equal values the lowest rank's.
     Min,
-    /// The sum divided by the number of ranks; integers round towards zero.
+    /// The sum divided by the number of ranks; integers round towards zero. An average of finite floats is finite.
     Avg,
     /// Bitwise and, of integers.
     And,

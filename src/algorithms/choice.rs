@@ -5,6 +5,7 @@ use std::fmt;
 use super::cost::forecast;
 use super::{Engine, Mapping, Topology};
 use crate::call::{Call, Collective};
+use crate::device::host::in_default_float_mode;
 use crate::schedule::Wire;
 
 const KIB: usize = 1024;
@@ -59,7 +60,10 @@ pub(crate) enum Algorithm {
 /// The same on every rank that makes the same call. Allocates nothing.
 pub(crate) fn choose(topology: &Topology, call: &Call) -> Choice {
     if !topology.is_direct() {
-        return Choice { algorithm: across_hosts(topology, call), wire: Wire::Slots };
+        return Choice {
+            algorithm: in_default_float_mode(|| across_hosts(topology, call)),
+            wire: Wire::Slots,
+        };
     }
     if let Some(algorithm) = mapped(topology, call) {
         return Choice { algorithm, wire: Wire::Mapped };

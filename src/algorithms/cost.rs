@@ -2,7 +2,7 @@
 //!
 //! A hop costs a latency and each byte a share of a bandwidth. The figures are nominal ones for TCP on
 //! 25 Gbit/s Ethernet; only their ratios matter to the choice. All ranks must choose alike, so the model
-//! uses nothing but arithmetic that IEEE 754 defines exactly.
+//! uses nothing but arithmetic that IEEE 754 defines exactly, and `choose` runs it in the default rounding mode.
 
 use super::tree::{Shape, Tree};
 use super::{Algorithm, Topology};

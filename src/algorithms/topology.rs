@@ -32,6 +32,7 @@ pub(crate) struct Topology {
     pub(super) engine: Engine,
     pub(super) mapping: Mapping,
     reproducible: bool,
+    has_fnuz: bool,
     host_of: Vec<usize>,
     seat_of: Vec<usize>,
     ranks_on: Vec<Vec<usize>>,
@@ -55,12 +56,21 @@ impl Topology {
         }
         let rails = ranks_on.iter().map(Vec::len).min().unwrap_or(0);
         let seats = ranks_on.iter().map(Vec::len).max().unwrap_or(0);
-        Self { engine, mapping, reproducible, host_of, seat_of, ranks_on, rails, seats }
+        Self { engine, mapping, reproducible, has_fnuz: false, host_of, seat_of, ranks_on, rails, seats }
     }
 
     /// The same ranks, once they have found out what they can map.
     pub fn with_mapping(self, mapping: Mapping) -> Self {
         Self { mapping, ..self }
+    }
+
+    /// The same ranks, once they know whether all their GPUs have the FNUZ encodings of 8-bit floats.
+    pub fn with_fnuz(self, has_fnuz: bool) -> Self {
+        Self { has_fnuz, ..self }
+    }
+
+    pub fn has_fnuz(&self) -> bool {
+        self.has_fnuz
     }
 
     pub fn engine(&self) -> Engine {

@@ -47,7 +47,9 @@ pub(super) fn topology(cards: &[Card], peers: &[Peer]) -> Topology {
         _ => Engine::Mixed,
     };
     let reproducible = cards.iter().any(|card| card.reproducible);
+    let has_fnuz = cards.iter().all(|card| card.gpu.as_ref().is_some_and(|gpu| gpu.architecture == "gfx942"));
     Topology::new(peers.iter().map(|peer| peer.host).collect(), engine, Mapping::None, reproducible)
+        .with_fnuz(has_fnuz)
 }
 
 /// The blocks that every GPU rank can keep resident, beside those of the ranks that share its GPU.

@@ -227,8 +227,8 @@ fn reducing(
     request: impl FnOnce(DataType, Op) -> Result<Request>,
 ) -> Result<()> {
     call(comm, stream, datatype, |comm, kind| {
-        let reduction = comm.operators.resolve(op, kind)?;
-        Ok(reduction.scale(request(kind, reduction.op)?))
+        let reduction = comm.operators.resolve(op, datatype, comm.working()?)?;
+        Ok(reduction.complete(request(kind, reduction.op)?))
     })
 }
 

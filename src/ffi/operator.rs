@@ -11,12 +11,15 @@ use super::boundary::export;
 use super::comm::COMMS;
 use super::pointer::{Buffer, Out};
 use super::table::Handle;
+use crate::communicator::Communicator;
 use crate::error::{Error, Result, error};
 use crate::number::{DataType, Op};
 use crate::request::{Request, Scalar};
 
 /// `convokeBitAnd`, which the other two follow. It is far from NCCL's values and from those that we deal out.
 const BITWISE: c_int = 0x7000_0000;
+/// `convokeFloat8e4m3Ocp`, which `convokeFloat8e5m2Ocp` follows.
+const OCP: c_int = 0x7000_0000;
 /// Pre-multiplied sums are numbered from here to twice this, across communicators, so that one that is
 /// stale or on the wrong communicator is noticed.
 const PREMULTIPLIED: u32 = 1 << 29;
@@ -69,16 +72,19 @@ export!(
 );
 
 impl Operators {
-    /// What `op` means on `data_type`.
+    /// What `op` means on the `ncclDataType_t` `datatype`, among the ranks of `communicator`.
     #[inline]
-    pub fn resolve(&self, op: c_int, data_type: DataType) -> Result<Reduction> {
-        let plain = |op| Ok(Reduction { op, scalar: None });
+    pub fn resolve(&self, op: c_int, datatype: c_int, communicator: &Communicator) -> Result<Reduction> {
+        let data_type = data_type(datatype)?;
+        // RCCL takes NCCL's 8-bit floats to be the card's own.
+        let fnuz = matches!(datatype, 10 | 11) && communicator.rank.setting.topology.has_fnuz();
+        let plain = |op| Ok(Reduction { op, scalar: None, fnuz });
         match op {
             0..5 => plain(Op::ALL[op as usize]),
             BITWISE.. if op - BITWISE < 3 => plain([Op::And, Op::Or, Op::Xor][(op - BITWISE) as usize]),
             _ => match self.0.lock().get(&op).ok_or_else(|| unknown(op))? {
                 made if made.data_type == data_type => {
-                    Ok(Reduction { op: Op::Sum, scalar: Some(made.scalar) })
+                    Ok(Reduction { op: Op::Sum, scalar: Some(made.scalar), fnuz })
                 }
                 made => Err(error!(
                     InvalidArgument,
@@ -94,20 +100,25 @@ impl Operators {
 pub(super) struct Reduction {
     pub op: Op,
     scalar: Option<Scalar>,
+    fnuz: bool,
 }
 
 impl Reduction {
     /// Completes a request that was made with [`op`](Self::op).
     #[inline]
-    pub fn scale(self, request: Request) -> Request {
+    pub fn complete(self, mut request: Request) -> Request {
+        request.call.fnuz = self.fnuz;
         self.scalar.map_or(request, |scalar| request.premultiplied(scalar))
     }
 }
 
 #[inline]
 pub(super) fn data_type(value: c_int) -> Result<DataType> {
-    let found = usize::try_from(value).ok().and_then(|index| DataType::ALL.get(index));
-    found.copied().ok_or_else(|| error!(InvalidArgument, "{value} is not an ncclDataType_t"))
+    let found = match value {
+        OCP.. => [DataType::F8E4M3, DataType::F8E5M2].get((value - OCP) as usize).copied(),
+        _ => usize::try_from(value).ok().and_then(|index| DataType::ALL.get(index)).copied(),
+    };
+    found.ok_or_else(|| error!(InvalidArgument, "{value} is not an ncclDataType_t"))
 }
 
 #[cold]

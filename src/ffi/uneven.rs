@@ -92,7 +92,7 @@ extend!(
     ) -> Result<()> {
         calls(comm, stream, |comm, communicator| {
             let (counts, kind) = (counts.read_all("counts", communicator.ranks())?, data_type(datatype)?);
-            let reduction = comm.operators.resolve(op, kind)?;
+            let reduction = comm.operators.resolve(op, datatype, communicator)?;
             let parts = uneven::reduce_scatter(
                 communicator,
                 input.address(),
@@ -101,7 +101,7 @@ extend!(
                 kind,
                 reduction.op,
             )?;
-            Ok(parts.into_iter().map(|part| reduction.scale(part)).collect())
+            Ok(parts.into_iter().map(|part| reduction.complete(part)).collect())
         })
     }
 );

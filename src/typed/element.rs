@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
 use crate::device::host::element::{self, Element as _};
+use crate::device::host::in_default_float_mode;
 use crate::number::DataType;
 
 /// A type that collectives can move and reduce: one for each [`DataType`].
@@ -42,7 +43,7 @@ macro_rules! eight_bit_float {
         impl $name {
             /// The nearest value, and of two the even one. Beyond the largest finite value, that one.
             pub fn from_f32(value: f32) -> Self {
-                Self(element::$name::narrow(value).0)
+                Self(in_default_float_mode(|| element::$name::narrow(value).0))
             }
 
             /// The same value, exactly.

@@ -31,6 +31,22 @@ fn every_scenario_holds_on_a_real_gpu() {
 }
 
 #[test]
+fn eight_bit_floats_are_fnuz_where_all_ranks_are_gfx942() {
+    let Some(variables) = tools::stand_in_env() else { return };
+    if !["gfx942", "gfx1030"]
+        .iter()
+        .all(|name| Path::new(env!("CONVOKE_CODE_DIR")).join(format!("{name}.hsaco")).exists())
+    {
+        return support::skip(format_args!("this build lacks code for gfx942 or gfx1030"));
+    }
+    for (cards, count) in [("gfx942", "3"), ("gfx942,gfx942,gfx1030", "2")] {
+        let Some(mut command) = scenario("eight_bit_floats_have_the_encoding_of_their_ranks") else { return };
+        command.envs(variables.clone()).env("STAND_IN_DEVICES", "3");
+        Process::run(command.env("STAND_IN_ARCHS", cards).env("GFX942_RANKS", count)).success();
+    }
+}
+
+#[test]
 fn the_client_calls_every_function_that_the_headers_declare() {
     let files = fs::read_dir(tools::project_dir().join("tests/abi/client")).unwrap();
     let source: String = files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
@@ -92,12 +108,12 @@ fn client() -> Option<&'static Path> {
     tools::program("cc")?;
     Some(CLIENT.get_or_init(|| {
         let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("abi-client");
-        let sources = ["calls", "device", "ending", "mistakes", "starting"]
+        let sources = ["calls", "device", "ending", "mistakes", "small_floats", "starting"]
             .map(|name| format!("tests/abi/client/{name}.c"));
         let flags: Vec<_> = sources
             .iter()
             .map(String::as_str)
-            .chain(["-DCONVOKE_NO_VENDOR_HEADERS", "-lconvoke", "-ldl"])
+            .chain(["-DCONVOKE_NO_VENDOR_HEADERS", "-lconvoke", "-ldl", "-lm"])
             .collect();
         tools::compile_c("tests/abi/client/client.c", &program, &flags);
         program

@@ -7,7 +7,7 @@ use crate::random::Random;
 
 /// Data repeats after this many elements, so that large buffers cost the reference little. It is a prime,
 /// and so no slice, lane or chunk starts where another does in the pattern, but by chance.
-pub const PERIOD: usize = 251;
+const PERIOD: usize = 251;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

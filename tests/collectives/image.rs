@@ -7,8 +7,7 @@ use std::ptr;
 
 use convoke::{Request, Scalar};
 
-use crate::call::{Call, Factor, Kind, PERIOD};
-use crate::number::Format;
+use crate::call::{Call, Factor, Kind};
 use crate::random::Random;
 
 const GUARD: u8 = 0xa5;
@@ -93,7 +92,6 @@ impl Image {
         let mut wanted = before;
         for Placed { call, output, .. } in &self.calls {
             fill(call, &mut wanted[output.clone()], |block| call.output(replay, self.rank, block));
-            adopt_nans(call, &mut wanted[output.clone()], &after[output.clone()]);
         }
         if wanted == after {
             return;
@@ -155,22 +153,6 @@ fn fill(call: &Call, buffer: &mut [u8], pattern: impl Fn(usize) -> Vec<u64>) {
             let more = filled.min(block.len() - filled);
             block.copy_within(..more, filled);
             filled += more;
-        }
-    }
-}
-
-/// Where a reduction should give a NaN and has, takes its payload as the right one.
-fn adopt_nans(call: &Call, wanted: &mut [u8], got: &[u8]) {
-    let Some(format) = Format::of(call.data_type).filter(|_| call.kind.reduces()) else { return };
-    let size = call.data_type.size();
-    let is_nan =
-        |bytes: &[u8]| format.value(bytes.iter().rfold(0, |bits, &b| bits << 8 | u64::from(b))).is_nan();
-    let mut accepted: &[u8] = &[];
-    for (wanted, got) in wanted.chunks_mut(PERIOD * size).zip(got.chunks(PERIOD * size)) {
-        let mut pairs = wanted.chunks(size).zip(got.chunks(size));
-        if wanted == got || got == accepted || pairs.all(|(a, b)| a == b || is_nan(a) && is_nan(b)) {
-            wanted.copy_from_slice(got);
-            accepted = got;
         }
     }
 }

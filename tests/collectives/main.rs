@@ -12,6 +12,7 @@ mod call;
 mod cases;
 mod driver;
 mod examples;
+mod float_modes;
 mod image;
 mod number;
 mod properties;

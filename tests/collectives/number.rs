@@ -9,16 +9,22 @@ pub fn reduce(data_type: DataType, op: Op, elements: &[u64]) -> u64 {
     /// Folds in the accumulator's type, and rounds once.
     macro_rules! in_floats {
         ($format:ident, $wide:ty) => {{
-            let values = elements.iter().map(|&bits| $format.value(bits) as $wide);
-            let result = values.reduce(|so_far, next| match op {
-                Op::Sum | Op::Avg => so_far + next,
-                Op::Prod => so_far * next,
-                Op::Max if next > so_far || next.is_nan() => next,
-                Op::Min if next < so_far || next.is_nan() => next,
-                _ => so_far,
-            });
+            let fold = |scale: $wide| {
+                let values = elements.iter().map(|&bits| $format.value(bits) as $wide * scale);
+                values
+                    .reduce(|so_far, next| match op {
+                        Op::Sum | Op::Avg => so_far + next,
+                        Op::Prod => so_far * next,
+                        Op::Max if next > so_far || next.is_nan() => next,
+                        Op::Min if next < so_far || next.is_nan() => next,
+                        _ => so_far,
+                    })
+                    .unwrap()
+            };
+            // An average whose sum overflows is taken of smaller terms.
+            let scale = if op == Op::Avg && !fold(1.0).is_finite() { 1.0 / 65536.0 } else { 1.0 };
             let divisor = if op == Op::Avg { elements.len() } else { 1 };
-            $format.round((result.unwrap() / divisor as $wide).into())
+            $format.round((fold(scale) / (divisor as $wide * scale)).into())
         }};
     }
     match Format::of(data_type) {
@@ -109,11 +115,11 @@ impl Format {
 
     /// The nearest element, and of two the even one.
     pub fn round(self, value: f64) -> u64 {
-        if self.exponent_bits == 11 {
-            return value.to_bits();
-        }
         if value.is_nan() {
             return self.nan();
+        }
+        if self.exponent_bits == 11 {
+            return value.to_bits();
         }
         let beyond = self.largest + u64::from(!self.saturates);
         let binade = (value.abs().to_bits() >> 52).saturating_sub(1023 - self.bias() + 1);

@@ -1,6 +1,6 @@
 //! The arithmetic of one element. It has no branches that are not selects, so loops over it vectorise.
 
-use std::ops::{BitAnd, BitOr, BitXor};
+use std::ops::{BitAnd, BitOr, BitXor, Div, Neg};
 
 /// A type as it lies in memory, where every bit pattern is a value.
 pub(crate) trait Element: Copy {
@@ -27,6 +27,24 @@ pub(crate) trait Accumulator: Copy + PartialOrd {
     fn is_nan(self) -> bool;
 }
 
+/// A floating-point element. `narrow` gives every NaN the same bits: all but the sign are set.
+pub(super) trait Float:
+    Element<Wide: Neg<Output = Self::Wide> + Div<Output = Self::Wide> + From<f32>>
+{
+    /// The largest finite value.
+    const LARGEST: Self::Wide;
+}
+
+macro_rules! largest {
+    ($($type:ty: $value:expr),*) => {$(
+        impl Float for $type {
+            const LARGEST: Self::Wide = $value;
+        }
+    )*};
+}
+
+largest!(f32: f32::MAX, f64: f64::MAX, Bf16: f32::from_bits(0x7f7f_0000), F16: 65504.0, F8E4M3: 448.0, F8E5M2: 57344.0);
+
 /// An element that has the bitwise operators too.
 pub(super) trait Integer:
     Element<Wide = Self> + Accumulator + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self>
@@ -34,7 +52,7 @@ pub(super) trait Integer:
 }
 
 macro_rules! own_accumulator {
-    ($type:ty) => {
+    ($type:ty, $nan:expr) => {
         impl Element for $type {
             type Wide = Self;
 
@@ -44,7 +62,7 @@ macro_rules! own_accumulator {
             }
             #[inline(always)]
             fn narrow(wide: Self) -> Self {
-                wide
+                if Accumulator::is_nan(wide) { $nan } else { wide }
             }
         }
     };
@@ -52,7 +70,7 @@ macro_rules! own_accumulator {
 
 macro_rules! integers {
     ($($type:ty as $long:ty),*) => {$(
-        own_accumulator!($type);
+        own_accumulator!($type, 0);
         impl Integer for $type {}
         impl Accumulator for $type {
             #[inline(always)]
@@ -76,8 +94,8 @@ macro_rules! integers {
 }
 
 macro_rules! floats {
-    ($($type:ty),*) => {$(
-        own_accumulator!($type);
+    ($($type:ty: $nan:expr),*) => {$(
+        own_accumulator!($type, <$type>::from_bits($nan));
         impl Accumulator for $type {
             #[inline(always)]
             fn plus(self, x: Self) -> Self {
@@ -100,7 +118,7 @@ macro_rules! floats {
 }
 
 integers!(i8 as i64, u8 as u64, i32 as i64, u32 as u64, i64 as i64, u64 as u64);
-floats!(f32, f64);
+floats!(f32: u32::MAX >> 1, f64: u64::MAX >> 1);
 
 /// The upper half of an `f32`.
 #[derive(Clone, Copy)]
@@ -115,10 +133,9 @@ impl Element for Bf16 {
         f32::from_bits(u32::from(self.0) << 16)
     }
 
-    /// A NaN needs no care: arithmetic on widened values leaves its lower half zero, so nothing carries.
     #[inline(always)]
     fn narrow(wide: f32) -> Self {
-        Self(shift_to_nearest_even(wide.to_bits(), 16) as u16)
+        Self(if wide.is_nan() { 0x7fff } else { shift_to_nearest_even(wide.to_bits(), 16) as u16 })
     }
 }
 
@@ -186,8 +203,8 @@ impl Format {
         let denormal = (wide.abs() + anchor).to_bits().wrapping_sub(anchor.to_bits());
         let normal = shift_to_nearest_even(size.wrapping_sub(self.rebias()), F32_MANTISSA - self.mantissa);
         let number = if size < self.rebias() + (1 << F32_MANTISSA) { denormal } else { normal };
-        let magnitude = if size > F32_INFINITY { (1 << width) - 1 } else { number.min(self.overflow) };
-        magnitude | (wide.to_bits() >> 31) << width
+        let signed = number.min(self.overflow) | (wide.to_bits() >> 31) << width;
+        if wide.is_nan() { (1 << width) - 1 } else { signed }
     }
 
     /// What turns our biased exponent into `f32`'s, in the place where `f32` keeps it.

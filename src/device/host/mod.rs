@@ -1,9 +1,10 @@
 //! Reductions and copies in host memory, on the widest vectors that the CPU has.
 //!
-//! The results are the same bits on every tier, and the same as the GPU kernel's. Nothing here
-//! allocates, makes a system call or touches a byte outside the buffers it is given.
+//! The results are the same bits on every tier, and the same as the GPU kernel's, in whatever floating-point
+//! mode the caller is. Nothing here allocates, makes a system call or touches a byte outside the buffers it is given.
 
 pub(crate) mod element;
+mod float_mode;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ mod x86;
 use std::ops::Range;
 
 use crate::number::{DataType, Op};
+pub(crate) use float_mode::in_default_float_mode;
 use store::Targets;
 pub(crate) use store::trips_string_copy;
 
@@ -29,12 +31,16 @@ pub(crate) struct Job {
     pub(crate) streaming: u32,
 }
 
-/// What is done to the accumulator after the last source, before the one rounding.
+/// What is done besides the operator, before the one rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Finish {
     None,
-    /// Divides by this, which is not zero. Integers round towards zero.
-    Divide(u32),
+    /// Of a sum: multiplies the first two sources by 2 to the power of `shifts`, and divides by `divisor`, which is
+    /// not zero. Integers have no shifts, and round towards zero. Finite floats give a finite result.
+    Average {
+        shifts: [u32; 2],
+        divisor: u32,
+    },
     /// Multiplies by the one element that these bytes start with.
     Scale([u8; 8]),
 }
@@ -97,7 +103,7 @@ impl Tier {
         }
         let targets = Targets::new(targets, len, job.streaming);
         // SAFETY: the caller's promise covers each.
-        unsafe {
+        let run = || unsafe {
             match self {
                 Self::Portable => reduce_portable(job, sources, &targets, len),
                 #[cfg(target_arch = "x86_64")]
@@ -105,6 +111,11 @@ impl Tier {
                 #[cfg(target_arch = "x86_64")]
                 Self::Avx512 => x86::reduce_avx512(job, sources, &targets, len),
             }
+        };
+        if job.data_type.is_integer() {
+            run()
+        } else {
+            in_default_float_mode(run)
         }
         targets.fence();
     }
@@ -136,7 +147,7 @@ impl Tier {
 #[inline(never)]
 unsafe fn reduce_portable(job: &Job, sources: &[*const u8], targets: &Targets, len: usize) {
     // SAFETY: the caller's promise.
-    unsafe { tiled::reduce(job, sources, targets, len, spread_portable) }
+    unsafe { tiled::reduce(job, sources, targets, 0..len, spread_portable) }
 }
 
 /// # Safety

@@ -4,25 +4,35 @@
 //! is a loop simple enough for the compiler to vectorise, and types, operators and finishes add to the
 //! amount of code where fusing them would multiply it.
 
+use std::hint::black_box;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
 
-use super::element::{Accumulator, Bf16, Element, F8E4M3, F8E5M2, F16, Integer};
+use super::element::{Accumulator, Bf16, Element, F8E4M3, F8E5M2, F16, Float, Integer};
 use super::store::{Spread, Targets};
 use super::{Finish, Job};
 use crate::number::{DataType, Op};
 
 const TILE_BYTES: usize = 2048;
 
+/// The terms of an average weigh at most twice the number of ranks in all, so times this their sum cannot overflow.
+const SHRINK: f32 = 1.0 / 65536.0;
+
 #[repr(C, align(64))]
 struct Tile([u8; TILE_BYTES]);
 
 /// # Safety
 ///
-/// As for [`super::reduce`], on a CPU that can run `spread`.
+/// As for [`super::reduce`], for the whole elements in `bytes` of the buffers, on a CPU that can run `spread`.
 #[inline(always)]
-pub(super) unsafe fn reduce(job: &Job, sources: &[*const u8], targets: &Targets, len: usize, spread: Spread) {
+pub(super) unsafe fn reduce(
+    job: &Job,
+    sources: &[*const u8],
+    targets: &Targets,
+    bytes: Range<usize>,
+    spread: Spread,
+) {
     let size = job.data_type.size();
     let wide_size = if job.data_type.is_integer() { size } else { size.max(size_of::<f32>()) };
     let step = TILE_BYTES / wide_size * size;
@@ -31,7 +41,11 @@ pub(super) unsafe fn reduce(job: &Job, sources: &[*const u8], targets: &Targets,
     let tiles = tiles.as_mut_ptr().cast::<Tile>();
 
     // The first tile ends at `head`, so that no cache line is shared between two.
-    let mut range = 0..len.min(if targets.head == 0 { step } else { targets.head });
+    let mut range = bytes.start..bytes.end.min(if bytes.start < targets.head {
+        targets.head
+    } else {
+        bytes.start + step
+    });
     while !range.is_empty() {
         let pass = Pass { job, sources, range: range.clone(), tiles };
         // SAFETY: the range is within the buffers, its accumulators fit a tile, and the type is the
@@ -53,7 +67,7 @@ pub(super) unsafe fn reduce(job: &Job, sources: &[*const u8], targets: &Targets,
             };
             spread(result, targets, range.clone());
         }
-        range = range.end..len.min(range.end + step);
+        range = range.end..bytes.end.min(range.end + step);
     }
 }
 
@@ -65,7 +79,7 @@ struct Pass<'a> {
     job: &'a Job,
     sources: &'a [*const u8],
     range: Range<usize>,
-    /// Two tiles of scratch space: the accumulators, and the result if that has a narrower type.
+    /// Two tiles of scratch space: the accumulators, and the result of floats.
     tiles: *mut Tile,
 }
 
@@ -82,18 +96,85 @@ impl Pass<'_> {
                 Op::Xor => self.fold::<E>(tile, |acc, x| acc ^ x),
                 _ => self.fold_arithmetic::<E>(tile),
             }
-            self.finish::<E>(tile)
+            if let Finish::Average { divisor, .. } = self.job.finish {
+                for acc in &mut *tile {
+                    *acc = acc.over(divisor);
+                }
+            }
+            self.scale::<E>(tile);
+            tile.as_ptr().cast()
         }
     }
 
     /// Returns the address of the result.
     #[inline(always)]
-    unsafe fn floats<E: Element>(&self) -> *const u8 {
-        // SAFETY: the contract is the same.
+    unsafe fn floats<E: Float>(&self) -> *const u8 {
+        // SAFETY: the contract is the same. The second tile is as large as the first, and its elements no larger.
         unsafe {
             let tile = self.start::<E>();
-            self.fold_arithmetic::<E>(tile);
-            self.finish::<E>(tile)
+            let result = self.tiles.add(1).cast::<E>();
+            match (self.job.op, self.job.finish, self.sources) {
+                // With nothing to round, a plain sum needs no pass for its result.
+                (Op::Sum, Finish::None, [_, middle @ .., last]) if size_of::<E>() == size_of::<E::Wide>() => {
+                    self.fold_in::<E>(middle, tile, Accumulator::plus);
+                    let last = last.add(self.range.start).cast::<E>();
+                    for (i, acc) in tile.iter().enumerate() {
+                        result.add(i).write(E::narrow(acc.plus(last.add(i).read_unaligned().widen())));
+                    }
+                    return result.cast();
+                }
+                // The compiler would otherwise work out an average's constants at the start of every call.
+                (_, Finish::Average { shifts, divisor }, _) => {
+                    self.average::<E>(tile, black_box(shifts), black_box(divisor))
+                }
+                _ => self.fold_arithmetic::<E>(tile),
+            }
+            self.scale::<E>(tile);
+            for (i, &acc) in tile.iter().enumerate() {
+                result.add(i).write(E::narrow(acc));
+            }
+            result.cast()
+        }
+    }
+
+    /// An element whose sum overflows takes a second sum in its place, of terms that were first made smaller.
+    /// `kernels/average.h` does the same. `tile` holds the first source.
+    #[inline(always)]
+    unsafe fn average<E: Float>(&self, tile: &mut [E::Wide], shifts: [u32; 2], divisor: u32) {
+        let weight = |source: usize| shifts.get(source).map_or(1.0, |shift| (1 << shift) as f32);
+        let is_finite = |x: E::Wide| !x.times(0.0.into()).is_nan();
+        // SAFETY: `range` holds an element for each accumulator.
+        let element = |source: *const u8, i: usize| unsafe {
+            source.add(self.range.start).cast::<E>().add(i).read_unaligned().widen()
+        };
+        // Rounding may have carried a result past the type's largest value.
+        let mean = |sum: E::Wide, divisor: f32| match sum / divisor.into() {
+            mean if mean > E::LARGEST && is_finite(sum) => E::LARGEST,
+            mean if mean < -E::LARGEST && is_finite(sum) => -E::LARGEST,
+            mean => mean,
+        };
+
+        for acc in &mut *tile {
+            *acc = acc.times(weight(0).into());
+        }
+        for (index, &source) in self.sources.iter().enumerate().skip(1) {
+            let weight = weight(index).into();
+            for (i, acc) in tile.iter_mut().enumerate() {
+                *acc = acc.plus(element(source, i).times(weight));
+            }
+        }
+        let mut are_finite = true;
+        for acc in &mut *tile {
+            are_finite &= is_finite(*acc);
+            *acc = mean(*acc, divisor as f32);
+        }
+        if are_finite {
+            return;
+        }
+        for (i, acc) in tile.iter_mut().enumerate().filter(|(_, acc)| !is_finite(**acc)) {
+            let term = |(index, &source)| element(source, i).times((weight(index) * SHRINK).into());
+            let shrunk = self.sources.iter().enumerate().map(term).fold(0.0.into(), Accumulator::plus);
+            *acc = mean(shrunk, divisor as f32 * SHRINK);
         }
     }
 
@@ -129,7 +210,18 @@ impl Pass<'_> {
     /// Combines every source after the first into `tile`.
     #[inline(always)]
     unsafe fn fold<E: Element>(&self, tile: &mut [E::Wide], op: impl Fn(E::Wide, E::Wide) -> E::Wide) {
-        for source in &self.sources[1..] {
+        // SAFETY: the contract is the same.
+        unsafe { self.fold_in::<E>(&self.sources[1..], tile, op) }
+    }
+
+    #[inline(always)]
+    unsafe fn fold_in<E: Element>(
+        &self,
+        sources: &[*const u8],
+        tile: &mut [E::Wide],
+        op: impl Fn(E::Wide, E::Wide) -> E::Wide,
+    ) {
+        for source in sources {
             let source = source.wrapping_add(self.range.start).cast::<E>();
             for (i, acc) in tile.iter_mut().enumerate() {
                 // SAFETY: `range` holds an element for each accumulator.
@@ -138,31 +230,13 @@ impl Pass<'_> {
         }
     }
 
-    /// Applies the job's finish, rounds, and returns the address of the result.
     #[inline(always)]
-    unsafe fn finish<E: Element>(&self, tile: &mut [E::Wide]) -> *const u8 {
-        match self.job.finish {
-            Finish::None => {}
-            Finish::Divide(divisor) => {
-                for acc in &mut *tile {
-                    *acc = acc.over(divisor);
-                }
-            }
-            Finish::Scale(factor) => {
-                let factor = E::scalar(factor);
-                for acc in &mut *tile {
-                    *acc = acc.times(factor);
-                }
+    fn scale<E: Element>(&self, tile: &mut [E::Wide]) {
+        if let Finish::Scale(factor) = self.job.finish {
+            let factor = E::scalar(factor);
+            for acc in tile {
+                *acc = acc.times(factor);
             }
         }
-        if size_of::<E>() == size_of::<E::Wide>() {
-            return tile.as_ptr().cast();
-        }
-        let result = self.tiles.wrapping_add(1).cast::<E>();
-        for (i, &acc) in tile.iter().enumerate() {
-            // SAFETY: the second tile is as large as the first, and its elements are smaller.
-            unsafe { result.add(i).write(E::narrow(acc)) };
-        }
-        result.cast()
     }
 }

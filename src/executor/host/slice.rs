@@ -161,9 +161,11 @@ impl Slice<'_> {
     fn job(&self, step: &Step) -> Option<Job> {
         let call = &self.request.call;
         let finish = match step.action {
-            Action::Complete if call.op == Op::Avg && self.ranks > 1 => Finish::Divide(self.ranks as u32),
             Action::Scale => Finish::Scale(self.scalar()),
             _ if step.sources.len() == 1 => return None,
+            Action::Complete if call.op == Op::Avg => {
+                Finish::Average { shifts: [0, 0], divisor: self.ranks as u32 }
+            }
             _ => Finish::None,
         };
         let op = if step.action == Action::Add { Op::Sum } else { call.op };

@@ -15,7 +15,8 @@ fn every_type_operator_and_finish_matches_the_reference() {
     for &data_type in DataType::ALL {
         for &op in Op::ALL.iter().filter(|op| op.accepts(data_type)) {
             let factor = Finish::Scale(random.element(data_type).to_le_bytes());
-            for finish in [Finish::None, Finish::Divide(3), Finish::Divide(8), Finish::Divide(300), factor] {
+            let averages = [3, 8, 300].map(average).into_iter().filter(|_| op == Op::Avg);
+            for finish in [Finish::None, factor].into_iter().chain(averages) {
                 let (sources, count) = (1 + random.below(4), 130 + random.below(400));
                 let job = Job { data_type, op, finish, streaming: 0 };
                 check(&job, &random.columns(data_type, sources, count), 1, &mut random);
@@ -66,10 +67,34 @@ fn every_16_bit_float_converts_and_rounds_like_the_reference() {
     for data_type in [DataType::F16, DataType::Bf16] {
         let job = |op, finish| Job { data_type, op, finish, streaming: 0 };
         for divisor in [1, 2, 3] {
-            check(&job(Op::Sum, Finish::Divide(divisor)), &columns[..1], 1, &mut random);
+            check(&job(Op::Avg, average(divisor)), &columns[..1], 1, &mut random);
         }
         for op in ARITHMETIC {
             check(&job(op, Finish::None), &columns, 1, &mut random);
+        }
+    }
+}
+
+#[test]
+fn averages_of_huge_and_tiny_values_match_the_reference_and_stay_finite() {
+    let mut random = Random(7);
+    for &data_type in DataType::ALL.iter().filter(|data_type| !data_type.is_integer()) {
+        let (largest, sign) = (reference::largest(data_type), 1 << (8 * data_type.size() - 1));
+        // The second stands for 3 + 3 + 1 ranks, whose partial results cannot be that large but by rounding.
+        for (shifts, divisor) in [([0, 0], 3), ([2, 2], 7), ([0, 1], 4), ([11, 11], 4096)] {
+            let mut element = |index| match (index / 100, random.below(4)) {
+                (0, _) | (1, 0) => largest - random.below(3) as u64,
+                (1, 1) => sign | largest,
+                _ => random.below(5) as u64,
+            };
+            let columns = [(); 3].map(|()| (0..300).map(&mut element).collect::<Vec<_>>());
+            let job =
+                Job { data_type, op: Op::Avg, finish: Finish::Average { shifts, divisor }, streaming: 0 };
+            check(&job, &columns, 1, &mut random);
+            let is_finite = |i: usize| {
+                reference::reduce(&job, &columns.each_ref().map(|column| column[i])) & !sign <= largest
+            };
+            assert!((0..300).all(is_finite), "{job:?}");
         }
     }
 }
@@ -126,8 +151,6 @@ fn check(job: &Job, columns: &[Vec<u64>], targets: usize, random: &mut Random) {
     let (size, count) = (job.data_type.size(), columns[0].len());
     let row = |i: usize| columns.iter().map(|column| column[i]).collect::<Vec<_>>();
     let expected: Vec<u64> = (0..count).map(|i| reference::reduce(job, &row(i))).collect();
-    let is_copy = columns.len() == 1 && job.finish == Finish::None;
-    let is_nan = |bits| !is_copy && reference::is_nan(job.data_type, bits);
 
     for tier in tiers() {
         let zeros = vec![0; count];
@@ -149,13 +172,17 @@ fn check(job: &Job, columns: &[Vec<u64>], targets: usize, random: &mut Random) {
             }
             for (i, (&found, &expected)) in found.iter().zip(&expected).enumerate() {
                 assert!(
-                    found == expected || is_nan(found) && is_nan(expected),
+                    found == expected,
                     "{tier:?}, {job:?}: element {i} of {count}, from {:x?}, is {found:x} and not {expected:x}",
                     row(i)
                 );
             }
         }
     }
+}
+
+fn average(divisor: u32) -> Finish {
+    Finish::Average { shifts: [0, 0], divisor }
 }
 
 fn tiers() -> impl Iterator<Item = Tier> {

@@ -1,6 +1,7 @@
 //! What a reduction should give, one element at a time and sharing no code with the real thing:
 //! integers in `i128`, 16-bit floats by `half`, 8-bit floats by searching their values.
 
+use std::iter::repeat;
 use std::sync::LazyLock;
 
 use half::{bf16, f16};
@@ -17,8 +18,12 @@ pub(super) fn reduce(job: &Job, inputs: &[u64]) -> u64 {
     }
 }
 
-pub(super) fn is_nan(data_type: DataType, bits: u64) -> bool {
-    !data_type.is_integer() && decode(data_type, bits).is_nan()
+/// The bits of the largest finite value.
+pub(super) fn largest(data_type: DataType) -> u64 {
+    match data_type {
+        DataType::F8E4M3 | DataType::F8E5M2 => encode(data_type, f64::INFINITY),
+        _ => encode(data_type, f64::INFINITY) - 1,
+    }
 }
 
 fn integers(job: &Job, inputs: &[u64]) -> u64 {
@@ -39,7 +44,7 @@ fn integers(job: &Job, inputs: &[u64]) -> u64 {
     let total = inputs.iter().map(|&bits| wrap(bits)).reduce(|a, b| wrap(combine(a, b) as u64)).unwrap();
     let total = match job.finish {
         Finish::None => total,
-        Finish::Divide(divisor) => total / i128::from(divisor),
+        Finish::Average { divisor, .. } => total / i128::from(divisor),
         Finish::Scale(factor) => total.wrapping_mul(wrap(u64::from_le_bytes(factor))),
     };
     (total as u64) << spare >> spare
@@ -60,10 +65,21 @@ fn floats(job: &Job, inputs: &[u64]) -> u64 {
     let total = inputs.iter().map(|&bits| decode(data_type, bits)).reduce(combine).unwrap();
     let total = match job.finish {
         Finish::None => total,
-        Finish::Divide(divisor) => round(total / round(divisor.into())),
+        Finish::Average { shifts, divisor } => {
+            let weights = shifts.into_iter().chain(repeat(0)).map(|shift| f64::from(1 << shift));
+            let sum = |scale: f64| {
+                let terms = inputs.iter().zip(weights.clone());
+                let terms = terms.map(|(&bits, weight)| round(decode(data_type, bits) * (weight * scale)));
+                terms.reduce(combine).unwrap()
+            };
+            let scale = if sum(1.0).is_finite() { 1.0 } else { 1.0 / 65536.0 };
+            let limit =
+                if sum(scale).is_finite() { decode(data_type, largest(data_type)) } else { f64::INFINITY };
+            round(sum(scale) / (f64::from(divisor) * scale)).clamp(-limit, limit)
+        }
         Finish::Scale(factor) => round(total * decode(data_type, u64::from_le_bytes(factor))),
     };
-    encode(data_type, total)
+    if total.is_nan() { u64::MAX >> (65 - 8 * data_type.size()) } else { encode(data_type, total) }
 }
 
 fn decode(data_type: DataType, bits: u64) -> f64 {
