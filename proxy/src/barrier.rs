@@ -18,7 +18,7 @@ use crate::gate::{self, GATE};
 use crate::per_process::{self, ForkLocal};
 use crate::proxy::{self, Shared};
 use crate::word::State;
-use crate::{epoch, hooks};
+use crate::{epoch, exiting_thread, hooks};
 
 /// With the wait for a runtime that is warming up, this holds up exit for less than 2 s.
 const EXIT_DEADLINE: Duration = Duration::from_secs(1);
@@ -112,6 +112,7 @@ impl std::error::Error for Stuck {}
 /// The barrier. It returns only if no other thread is in a driver, and none can enter one.
 pub(crate) fn at_exit(status: c_int) {
     let deadline = Instant::now() + EXIT_DEADLINE;
+    exiting_thread::tell_listeners();
     if GATE.state() == State::Running {
         wait_for_listeners(Instant::now() + LAST_CALLS);
     }
@@ -183,7 +184,7 @@ fn leave_now(status: c_int, call: Option<&str>) -> ! {
 }
 
 /// Runs foreign code. Its panic has been printed, and must not keep the rest from running.
-fn contain(f: impl FnOnce()) {
+pub(crate) fn contain(f: impl FnOnce()) {
     let _ = panic::catch_unwind(AssertUnwindSafe(f));
 }
 

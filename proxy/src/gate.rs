@@ -11,8 +11,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use crossbeam_utils::CachePadded;
 use libloading::os::unix::Library;
 
+use crate::thread_locals::ThreadLocals;
 use crate::word::{State, Word};
-use crate::{Refused, proxy, warm_up};
+use crate::{Refused, exiting_thread, proxy, warm_up};
 
 pub(crate) static GATE: CachePadded<Word> = CachePadded::new(Word(AtomicU64::new(0)));
 
@@ -25,7 +26,10 @@ thread_local! {
 }
 
 /// A driver's function table, which can be reached only for the length of a counted call.
-pub struct Gated<T>(T);
+pub struct Gated<T> {
+    table: T,
+    thread_locals: ThreadLocals,
+}
 
 /// Where [`Gated::load`] looks for a library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +60,7 @@ impl<T> Gated<T> {
                 DRIVERS.fetch_sub(1, Relaxed);
             })?;
             tracing::debug!("loaded {}", name.as_ref().display());
-            resolve(&symbols).map(Self)
+            Ok(Self { table: resolve(&symbols)?, thread_locals: symbols.thread_locals })
         })
     }
 
@@ -66,12 +70,27 @@ impl<T> Gated<T> {
     #[inline]
     pub fn call<R>(&self, name: &'static str, f: impl FnOnce(&T) -> R) -> Result<R, Refused> {
         let _call = Call::enter(name)?;
-        Ok(f(&self.0))
+        Ok(f(&self.table))
+    }
+
+    /// Makes the library's thread-locals, on the calling thread, those of a thread that has just started.
+    /// What they own is leaked. No code of the library runs, so the gate need not be open.
+    ///
+    /// # Safety
+    ///
+    /// This thread must not return into the library, nor run a destructor that the library has registered
+    /// for it. Both hold in an exit handler.
+    pub unsafe fn reset_thread_locals(&self) {
+        // SAFETY: the caller's contract.
+        unsafe { self.thread_locals.reset() }
     }
 }
 
 /// The symbols of a library, lent to the function that builds its table.
-pub struct Symbols(ManuallyDrop<Library>);
+pub struct Symbols {
+    library: ManuallyDrop<Library>,
+    thread_locals: ThreadLocals,
+}
 
 impl Symbols {
     /// The function `name`. It stays valid for the life of the process.
@@ -82,7 +101,7 @@ impl Symbols {
     pub unsafe fn get<F: Copy>(&self, name: &str) -> Result<F, LoadError> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
         // SAFETY: the caller vouches for the type, and `Option` admits a symbol whose value is null.
-        let symbol = unsafe { self.0.get::<Option<F>>(name.as_bytes()) };
+        let symbol = unsafe { self.library.get::<Option<F>>(name.as_bytes()) };
         symbol.ok().and_then(|symbol| *symbol).ok_or_else(|| LoadError::Symbol(name.to_owned()))
     }
 
@@ -95,7 +114,13 @@ impl Symbols {
         let flags = libc::RTLD_LAZY | libc::RTLD_LOCAL | libc::RTLD_NODELETE | resident;
         // SAFETY: the caller vouches for the constructors, and the library is never unloaded.
         match unsafe { Library::open(Some(name), flags) } {
-            Ok(library) => Ok(Self(ManuallyDrop::new(library))),
+            Ok(library) => {
+                let handle = library.into_raw();
+                // SAFETY: the handle has just come from `dlopen`, and is never closed.
+                let (library, thread_locals) =
+                    unsafe { (Library::from_raw(handle), ThreadLocals::of(handle)) };
+                Ok(Self { library: ManuallyDrop::new(library), thread_locals })
+            }
             Err(libloading::Error::DlOpenUnknown) => {
                 Err(LoadError::Library(format!("{} is not loaded", name.display())))
             }
@@ -141,6 +166,7 @@ struct Call {
 impl Call {
     #[inline]
     fn enter(name: &'static str) -> Result<Self, Refused> {
+        exiting_thread::watch();
         GATE.enter().map_err(|state| match state {
             State::Forked => Refused::Forked,
             _ => Refused::Exiting,

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::{Lookup, Symbols, barrier, epoch, fault, fd, gate, proxy, warm_up};
+use crate::{Lookup, Symbols, barrier, epoch, exiting_thread, fault, fd, gate, proxy, warm_up};
 
 #[ctor::ctor]
 fn at_load() {
@@ -15,7 +15,7 @@ fn at_load() {
 }
 
 /// Registers everything, once. The entry points call this too, because a static link may drop
-/// `at_load`, and because the thread that loaded the library need not be the main one.
+/// `at_load`, and because the thread that loaded the library need not be the one that exits.
 pub(crate) fn install() {
     // Relaxed: it publishes nothing. A `Once` could be inherited by a child while it is running.
     static INSTALLED: AtomicBool = AtomicBool::new(false);
@@ -25,17 +25,22 @@ pub(crate) fn install() {
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         register_exit_hook();
     }
-    warm_up::watch_main_thread();
+    exiting_thread::watch();
 }
 
 /// Puts the barrier ahead of every exit handler and static destructor registered so far.
 pub(crate) fn register_exit_hook() {
+    extern "C" fn hook(status: c_int, _: *mut c_void) {
+        barrier::at_exit(status);
+    }
+    register(hook);
+}
+
+/// Puts `hook` ahead of them likewise. Its first argument is the exit status.
+pub(crate) fn register(hook: extern "C" fn(c_int, *mut c_void)) {
     unsafe extern "C" {
         /// Like `atexit`, and on the same list, but the handler is told the status.
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-    }
-    extern "C" fn hook(status: c_int, _: *mut c_void) {
-        barrier::at_exit(status);
     }
     if !fault::barrier_is_out() {
         // SAFETY: the hook does not unwind, and its code is never unloaded.

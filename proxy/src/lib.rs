@@ -9,17 +9,22 @@
 //! - The *barrier* runs before the runtime's destructors. It closes the gate, runs the [`Drain`]
 //!   listeners, stops the proxies and waits for calls and proxies, all within a deadline.
 //!
+//! A runtime's thread-locals are destroyed on the exiting thread before all that, and
+//! [`on_exiting_thread`] is the place to replace them.
+//!
 //! [`Epoch`], [`PerProcess`] and [`Fd`] keep a forked child away from what belongs to its parent.
 //! This crate knows no device, socket or collective.
 
 mod barrier;
 mod epoch;
+mod exiting_thread;
 pub mod fault;
 mod fd;
 mod gate;
 mod hooks;
 mod per_process;
 mod proxy;
+mod thread_locals;
 mod warm_up;
 mod word;
 
@@ -28,6 +33,7 @@ use std::sync::atomic::AtomicU64;
 
 pub use barrier::{Drain, Stuck, on_drain, shutdown};
 pub use epoch::{Epoch, Refused};
+pub use exiting_thread::on_exiting_thread;
 pub use fd::Fd;
 pub use gate::{Gated, LoadError, Lookup, Symbols};
 pub use per_process::{ForkLocal, PerProcess};

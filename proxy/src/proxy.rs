@@ -181,6 +181,10 @@ pub(crate) fn replace_call(call: Option<&'static str>) -> Option<&'static str> {
     std::mem::replace(&mut proxy.call.lock(), call)
 }
 
+pub(crate) fn is_proxy() -> bool {
+    !CURRENT.get().is_null()
+}
+
 /// The thread that forked is no proxy of the child's.
 pub(crate) fn restart_in_child() {
     CURRENT.set(ptr::null());

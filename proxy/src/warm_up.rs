@@ -2,8 +2,7 @@
 //!
 //! Exit handlers run last in, first out, and a runtime registers its destructors while it loads and
 //! during its first calls. So the hook is registered again after those. If `exit` comes in the middle
-//! of them, no hook can be ahead; but `exit` destroys its thread's thread-locals before it runs any
-//! handler, and one of those, on the main thread, waits for the warm-up to end.
+//! of them, no hook can be ahead; so the exiting thread first waits for the warm-up to end.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -13,20 +12,19 @@ use std::time::{Duration, Instant};
 
 use crate::barrier::wait_until;
 use crate::per_process::ForkLocal;
-use crate::{epoch, fault, hooks};
+use crate::{epoch, hooks};
 
-/// How long the end of the main thread waits for warm-ups, and holds new ones back.
+/// How long an exiting thread waits for warm-ups, and holds new ones back.
 const PATIENCE: Duration = Duration::from_millis(750);
 
 /// Warm-ups in progress.
 static WARMING: AtomicUsize = AtomicUsize::new(0);
-/// Set when the main thread ends: until when new warm-ups wait for the hook.
+/// Set when an exit begins: until when new warm-ups wait for the hook.
 static HELD_UNTIL: ForkLocal<OnceLock<Instant>> = ForkLocal::new();
 
 thread_local! {
     /// This thread's share of `WARMING`.
     static OWN: Cell<usize> = const { Cell::new(0) };
-    static MAIN_THREAD: MainThread = const { MainThread };
 }
 
 /// Runs `first_calls`, in which a runtime may build statics, and then registers the exit hook again.
@@ -55,7 +53,7 @@ struct Warming;
 impl Warming {
     fn begin() -> Self {
         WARMING.fetch_add(1, Relaxed);
-        // Pairs with the fence in `MainThread::drop`: it sees this warm-up, or we see `HELD_UNTIL`.
+        // Pairs with the fence in `finish_all`: it sees this warm-up, or we see `HELD_UNTIL`.
         fence(SeqCst);
         OWN.set(OWN.get() + 1);
         Self
@@ -68,32 +66,19 @@ impl Drop for Warming {
             hooks::register_exit_hook();
         }
         OWN.set(OWN.get() - 1);
-        // Pairs with the load in `MainThread::drop`, which goes on only with the hook registered.
+        // Pairs with the load in `finish_all`, which goes on only with the hook registered.
         WARMING.fetch_sub(1, SeqCst);
     }
 }
 
-/// If this is the main thread, makes its end wait for warm-ups. The end of any other is not an exit.
-pub(crate) fn watch_main_thread() {
-    // SAFETY: neither call has preconditions.
-    if unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() } && !fault::barrier_is_out() {
-        // This fails only in an exit handler, when the destructor has already run.
-        let _ = MAIN_THREAD.try_with(|_| ());
-    }
-}
-
-struct MainThread;
-
-impl Drop for MainThread {
-    /// Leaves the gate open: the program's exit handlers may still have work for us.
-    fn drop(&mut self) {
-        let deadline = *HELD_UNTIL.get().get_or_init(|| Instant::now() + PATIENCE);
-        // Pairs with the fence in `Warming::begin`.
-        fence(SeqCst);
-        if !wait_until(deadline, || WARMING.load(SeqCst) <= OWN.get()) {
-            // Get ahead of what the runtime has built so far. The barrier will deal with the call.
-            hooks::register_exit_hook();
-        }
+/// For an exiting thread: waits for the warm-ups of other threads, and holds new ones back.
+pub(crate) fn finish_all() {
+    let deadline = *HELD_UNTIL.get().get_or_init(|| Instant::now() + PATIENCE);
+    // Pairs with the fence in `Warming::begin`.
+    fence(SeqCst);
+    if !wait_until(deadline, || WARMING.load(SeqCst) <= OWN.get()) {
+        // Get ahead of what the runtime has built so far. The barrier will deal with the call.
+        hooks::register_exit_hook();
     }
 }
 

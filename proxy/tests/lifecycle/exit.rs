@@ -7,7 +7,7 @@ use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 use std::{env, fs, process, ptr, thread};
 
-use convoke_proxy::{Epoch, Lookup, Refused, shutdown, spawn, warm_up};
+use convoke_proxy::{Epoch, Lookup, Refused, on_exiting_thread, shutdown, spawn, warm_up};
 
 use crate::runtime::{Runtime, SLOW, STUCK};
 use crate::{Ending, STATUS, in_child, listen, say, sleeper};
@@ -21,6 +21,10 @@ tests![
     exit_waits_for_a_first_init,
     a_first_init_that_never_returns_holds_up_exit_for_under_two_seconds,
     a_first_init_cannot_begin_under_the_programs_exit_handlers,
+    an_exit_from_another_thread_waits_for_a_first_init,
+    the_exiting_threads_listener_runs_once_ahead_of_the_programs_handlers,
+    a_thread_that_never_used_the_gate_runs_the_listener_ahead_of_the_barrier,
+    a_reset_gives_a_library_the_thread_locals_of_a_new_thread,
     exit_may_come_from_a_proxy,
     exit_may_come_from_inside_a_call,
     panics_in_proxies_calls_and_listeners_do_not_hold_up_exit,
@@ -124,6 +128,58 @@ fn a_first_init_cannot_begin_under_the_programs_exit_handlers() {
     ending.said(&["Err(Exiting)"]).promptly();
 }
 
+fn an_exit_from_another_thread_waits_for_a_first_init() {
+    let ending = in_child(&[], || {
+        on_another_thread(|| {
+            Runtime::init_on_a_proxy(SLOW);
+            process::exit(STATUS);
+        });
+    });
+    ending.said(&["torn down"]).promptly();
+}
+
+fn the_exiting_threads_listener_runs_once_ahead_of_the_programs_handlers() {
+    extern "C" fn handler() {
+        say("handler");
+    }
+    let ending = in_child(&[], || {
+        let runtime = Runtime::warm();
+        on_exiting_thread(move || say(&format!("{:?}", runtime.free(Duration::ZERO))));
+        on_another_thread(move || runtime.free(Duration::ZERO).unwrap());
+        say("a thread has ended");
+        at_exit(handler);
+        on_another_thread(move || {
+            runtime.free(Duration::ZERO).unwrap();
+            process::exit(STATUS);
+        });
+    });
+    ending.said(&["a thread has ended", "Ok(())", "handler", "torn down"]).promptly();
+}
+
+fn a_thread_that_never_used_the_gate_runs_the_listener_ahead_of_the_barrier() {
+    let ending = in_child(&[], || {
+        let runtime = Runtime::warm();
+        on_exiting_thread(move || say(&format!("{:?}", runtime.free(Duration::ZERO))));
+        on_another_thread(|| process::exit(STATUS));
+    });
+    ending.said(&["Ok(())", "torn down"]).promptly();
+}
+
+fn a_reset_gives_a_library_the_thread_locals_of_a_new_thread() {
+    let ending = in_child(&[], || {
+        let Runtime(runtime) = Runtime::warm();
+        let count = move || say(&runtime.call("count", |table| (table.count)()).unwrap().to_string());
+        count();
+        count();
+        on_exiting_thread(move || {
+            // SAFETY: this is an exit handler.
+            unsafe { runtime.reset_thread_locals() };
+            count();
+        });
+    });
+    ending.said(&["71", "82", "71", "torn down"]).promptly();
+}
+
 fn exit_may_come_from_a_proxy() {
     let ending = in_child(&[], || {
         Runtime::warm().free_on_a_proxy(SLOW);
@@ -215,6 +271,10 @@ fn stress(seed: u32, no_barrier: &str) -> Ending {
         spawn("setup", || (), move |_| drop(setup())).unwrap();
         thread::sleep(Duration::from_micros(env::var("DELAY").unwrap().parse().unwrap()));
     })
+}
+
+fn on_another_thread(body: impl FnOnce() + Send + 'static) {
+    thread::spawn(body).join().unwrap();
 }
 
 fn at_exit(handler: extern "C" fn()) {

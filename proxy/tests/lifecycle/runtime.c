@@ -23,6 +23,12 @@ void runtime_call(unsigned microseconds) {
     inside--;
 }
 
+// Counts this thread's calls twice: in a variable with an initial value, and in one that starts at zero.
+unsigned runtime_count(void) {
+    static _Thread_local unsigned tens = 6, ones;
+    return ++tens * 10 + ++ones;
+}
+
 void runtime_init(void) {
     owner = getpid();
     atexit(teardown);

@@ -27,6 +27,7 @@ pub fn build() -> PathBuf {
 pub struct Table {
     pub init: extern "C" fn(),
     pub call: extern "C" fn(u32),
+    pub count: extern "C" fn() -> u32,
 }
 
 #[derive(Clone, Copy)]
@@ -37,7 +38,11 @@ impl Runtime {
         // SAFETY: the library has no constructors, and the signatures are those of runtime.c.
         let table = unsafe {
             Gated::load(env::var(VARIABLE).unwrap(), lookup, |symbols| {
-                Ok(Table { init: symbols.get("runtime_init")?, call: symbols.get("runtime_call")? })
+                Ok(Table {
+                    init: symbols.get("runtime_init")?,
+                    call: symbols.get("runtime_call")?,
+                    count: symbols.get("runtime_count")?,
+                })
             })
         }?;
         Ok(Self(Box::leak(Box::new(table))))

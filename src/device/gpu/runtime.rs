@@ -1,5 +1,7 @@
 //! Finds, loads and initialises a vendor's runtime, and tells a machine without GPUs from a broken one.
 
+mod hip_exit;
+
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -156,7 +158,9 @@ fn load(vendor: Vendor) -> Result<(PathBuf, Table), Lack> {
     let mut broken = None;
     for path in search::candidates(vendor) {
         let table = match vendor {
-            Vendor::Hip => Hip::load(&path).map(Table::Hip),
+            Vendor::Hip => {
+                Hip::load(&path).and_then(|hip| hip_exit::arrange(&path).map(|()| Table::Hip(hip)))
+            }
             Vendor::Cuda => Cuda::load(&path).map(Table::Cuda),
         };
         match table {
