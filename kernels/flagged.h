@@ -6,7 +6,7 @@
 // first warp trades headers with all peers. That checks their descriptors, and shows that they have left the
 // call before, so the next call's lines are free without any credit.
 #pragma once
-#include "number.h"
+#include "average.h"
 #include "part.h"
 
 #define TASK(part, field) FIELD(part, FlaggedTask, field)
@@ -102,7 +102,7 @@ template <class N> DEVICE Eight reduce_line(Eight (&data)[kMaxFlaggedRanks], u32
   constexpr u32 kCount = 8 / sizeof(typename N::Bits);
   typename N::Wide sums[kCount];
   begin<N>(sums, data[0]);
-  if (!N::kInteger && (kCount == 2 || kCount == 4) && how.op == kSum) {
+  if (!N::kInteger && kCount <= 4 && how.op == kSum) {
     UNROLLED for (u32 i = 1; i < kMaxFlaggedRanks; i++) if (i < ranks) fold<N>(sums, data[i], {how.type, kSum, 0});
   } else {
     ROLLED for (u32 rank = 1; rank < ranks; rank++) {
@@ -111,7 +111,7 @@ template <class N> DEVICE Eight reduce_line(Eight (&data)[kMaxFlaggedRanks], u32
       fold<N>(sums, data[0], how);
     }
   }
-  average<N>(sums, how);
+  average<N>(sums, how, data, ranks);
   Eight result = {};
   UNROLLED for (u32 i = 0; i < kCount; i++) insert<N>(result.word, i, sums[i]);
   return result;

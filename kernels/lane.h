@@ -81,9 +81,9 @@ DEVICE void run_steps(Lane& lane, Round round, Slice slice) {
     if (start >= head.total_bytes) continue;
     u32 bytes = lesser<u64>(slice.bytes, head.total_bytes - start);
     u8* const* operands = lane.operands + (where >> 16);
-    Step step = {operands, operands + (what & 0xfff), what & 0xfff, what >> 12 & 0xfff, lane.skewed != 0};
-    Arithmetic how = arithmetic(head.shape, head.ranks, Action(what >> 24));
-    if (what >> 24 == kScale) FOR_NUMBER(how.type, scale<N>(step, lane.task.scalar, bytes, crew))
+    Step step = {operands, operands + (what & 0xff), what & 0xff, what >> 8 & 0xff, lane.skewed != 0};
+    Arithmetic how = arithmetic(head.shape, head.ranks, Action(what >> 16));
+    if (what >> 16 == kScale) FOR_NUMBER(how.type, scale<N>(step, lane.task.scalar, bytes, crew))
     else if (step.sources == 1 && how.divisor <= 1) copy(step, bytes, crew);
     else FOR_NUMBER(how.type, reduce<N>(step, how, bytes, crew))
   }

@@ -73,7 +73,7 @@ struct FlaggedTask {
 //   round     steps | operands << 16; its crews; a word per link; two words per step; the operands
 //   crews     how many | warps in each << 8 | 2^15 / warps, rounded up << 16
 //   link      `Duty` bits | the positions of the outgoing message << 16
-//   step      chunk | its first operand << 16; sources | targets << 12 | action << 24
+//   step      chunk | its first operand << 16; sources | targets << 8 | `Step::code` << 16
 //   operand   base | index << 16: the address is the base's start + index * the base's stride
 // A round with more than `kMaxOperands` is cut into several, of which the first waits and the last posts.
 constexpr u32 kMaxOperands = 512;

@@ -15,7 +15,7 @@ use std::mem::take;
 use super::tree::{Shape, Tree};
 use super::{Buffers, Topology};
 use crate::call::Collective;
-use crate::schedule::{Action, Builder, Layout, Place, Schedule};
+use crate::schedule::{Action, Builder, Layout, Place, Schedule, Terms};
 
 /// Chains: the least traffic, in the largest messages, but a hop for every host. With a root, all chunks
 /// are at home there, and successive slices follow each other down the one chain.
@@ -177,36 +177,36 @@ impl Leg<'_> {
         if self.reaches(self.node, self.route.givers) {
             let (time, sources) = (self.turn - delay, self.collect());
             let target = self.builder.send(time, parent);
-            self.builder.step(time, self.route.chunk, Action::Combine, sources, vec![target]);
+            self.builder.merge(time, self.route.chunk, Action::Combine, sources, vec![target]);
         }
         if self.reaches(self.node, self.route.takers) {
             let source = self.builder.receive(self.turn + delay, parent);
-            self.spread(Action::Combine, vec![source]);
+            self.spread(Action::Combine, vec![(source, self.givers_below(0))]);
         }
     }
 
     /// Returns the places that, when this node is due to send up, hold all that is given at or below it.
-    fn collect(&mut self) -> Vec<Place> {
+    fn collect(&mut self) -> Terms {
         let Route { chunk, givers, .. } = self.route;
         let due = self.turn - self.tree.delay(self.node);
 
-        let mut sources = Vec::from_iter(givers.includes(self.rank).then(|| self.input()));
+        let mut sources = Vec::from_iter(givers.includes(self.rank).then(|| (self.input(), 1)));
         for child in self.children_towards(givers).into_iter().rev() {
             let time = self.turn - self.tree.delay(child) + 1;
-            sources.push(self.builder.receive(time, self.carrier(child)));
+            sources.push((self.builder.receive(time, self.carrier(child)), self.givers_below(child)));
             if time < due {
-                let store = self.store();
-                self.builder.step(time, chunk, Action::Combine, take(&mut sources), vec![store]);
-                sources.push(store);
+                let (store, count) = (self.store(), sources.iter().map(|(_, count)| count).sum());
+                self.builder.merge(time, chunk, Action::Combine, take(&mut sources), vec![store]);
+                sources.push((store, count));
             }
         }
         let riders = self.topology.neighbours(self.rank).filter(|&rider| givers.includes(rider));
-        sources.extend(riders.map(|rider| self.builder.receive(due, rider)));
+        sources.extend(riders.map(|rider| (self.builder.receive(due, rider), 1)));
         sources
     }
 
     /// Hands the result of `action` on `sources` to all that take it at or below this node.
-    fn spread(&mut self, action: Action, sources: Vec<Place>) {
+    fn spread(&mut self, action: Action, sources: Terms) {
         let Route { chunk, givers, takers, .. } = self.route;
         let arrival = self.turn + self.tree.delay(self.node);
 
@@ -227,7 +227,7 @@ impl Leg<'_> {
         let waits = |&rider: &usize| takers.includes(rider) && givers != Party::Only(rider);
         let riders = self.topology.neighbours(self.rank).filter(waits);
         targets.extend(riders.map(|rider| self.builder.send(arrival, rider)));
-        self.builder.step(arrival, chunk, action, sources, targets);
+        self.builder.merge(arrival, chunk, action, sources, targets);
     }
 
     /// Where the chunk waits between hops: in the output, if every rank has a place for it there.
@@ -256,6 +256,16 @@ impl Leg<'_> {
         match party {
             Party::Everyone => true,
             Party::Only(rank) => self.tree.leads_to(node, node_of(self.topology, self.route, rank)),
+        }
+    }
+
+    /// How many ranks give at or below `node`, which leads to at least one.
+    fn givers_below(&self, node: usize) -> usize {
+        let ranks = |node| self.topology.ranks_on((self.route.home + node) % self.tree.nodes).len();
+        match self.route.givers {
+            Party::Everyone if node == 0 => self.topology.ranks(),
+            Party::Everyone => self.tree.branch(node).map(ranks).sum(),
+            Party::Only(_) => 1,
         }
     }
 

@@ -39,7 +39,7 @@ pub(super) fn share(buffers: Buffers, rank: usize) -> Schedule {
     } else {
         takers(buffers, rank).map(|taker| output(rank, taker, rank)).collect()
     };
-    let step = Step { chunk: rank, sources, targets, action: buffers.last_action() };
+    let step = Step::new(rank, buffers.last_action(), sources, targets);
     between_barriers(buffers, rank, buffers.shared(), vec![step])
 }
 
@@ -53,7 +53,7 @@ fn takers(buffers: Buffers, rank: usize) -> impl Iterator<Item = usize> {
 }
 
 fn copy(chunk: usize, source: Place, targets: Vec<Place>) -> Step {
-    Step { chunk, sources: vec![source], targets, action: Action::Combine }
+    Step::new(chunk, Action::Combine, vec![source], targets)
 }
 
 /// A chunk of `owner`'s input, as `rank` names it.

@@ -49,6 +49,11 @@ impl Tree {
             .take_while(move |&child| child < self.nodes)
     }
 
+    /// `node` and all nodes below it.
+    pub fn branch(self, node: usize) -> impl Iterator<Item = usize> {
+        (node..self.nodes).step_by(if self.shape == Shape::Chain { 1 } else { 1 << self.delay(node) })
+    }
+
     /// Whether `node` lies on the path from the root to `end`.
     pub fn leads_to(self, node: usize, end: usize) -> bool {
         match self.shape {

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{Action, Layout, Place, Round, Schedule, Step};
 
+/// Places, each with the number of ranks whose inputs it stands for. Only the first two may stand for several.
+pub(crate) type Terms = Vec<(Place, usize)>;
+
 /// A schedule under construction.
 ///
 /// Rounds are named by a **time**; times at which nothing happens yield no round. Positions in a message
@@ -47,7 +50,14 @@ impl Builder {
         sources: Vec<Place>,
         targets: Vec<Place>,
     ) {
-        self.draft(time).steps.push(Step { chunk, sources, targets, action });
+        self.draft(time).steps.push(Step::new(chunk, action, sources, targets));
+    }
+
+    /// A step whose sources may be partial results.
+    pub fn merge(&mut self, time: usize, chunk: usize, action: Action, terms: Terms, targets: Vec<Place>) {
+        let counts = if let [(_, first), (_, second), ..] = terms[..] { [first, second] } else { [1, 1] };
+        let sources = terms.into_iter().map(|(place, _)| place).collect();
+        self.draft(time).steps.push(Step { counts, ..Step::new(chunk, action, sources, targets) });
     }
 
     pub fn copy(&mut self, time: usize, chunk: usize, source: Place, targets: Vec<Place>) {

@@ -15,7 +15,7 @@ mod transform;
 #[cfg(test)]
 pub(crate) mod verify;
 
-pub(crate) use builder::Builder;
+pub(crate) use builder::{Builder, Terms};
 
 /// One rank's part in one collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,12 +78,38 @@ pub(crate) struct Step {
     pub sources: Vec<Place>,
     pub targets: Vec<Place>,
     pub action: Action,
+    /// How many ranks' inputs each of the first two sources stands for. Any further source stands for one.
+    pub counts: [usize; 2],
+}
+
+impl Step {
+    /// A copy, or a reduction of sources that each stand for one rank.
+    pub fn new(chunk: usize, action: Action, sources: Vec<Place>, targets: Vec<Place>) -> Self {
+        Self { chunk, sources, targets, action, counts: [1, 1] }
+    }
+
+    /// The powers of two by which the first two sources and the result are scaled down in an average of floats.
+    ///
+    /// A partial result travels in the call's type, where the sum of `n` ranks may not fit. So it is divided by
+    /// the first power of two from `n` on. That changes no digit, and leaves it about as large as the inputs.
+    #[inline]
+    pub fn shifts(&self) -> [u32; 3] {
+        let [first, second] = self.counts;
+        let total = if self.action == Action::Combine { first + second + self.sources.len() - 2 } else { 1 };
+        [first, second, total].map(|ranks| ranks.next_power_of_two().ilog2())
+    }
+
+    /// The action and the shifts in four bits each, as `arithmetic` in `kernels/number.h` reads them.
+    pub fn code(&self) -> u32 {
+        let [first, second, result] = self.shifts();
+        self.action as u32 | first << 4 | second << 8 | result << 12
+    }
 }
 
 /// What a step computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
-    /// The call's operator; an average is still a sum.
+    /// The call's operator; an average is still a sum, scaled as [`Step::shifts`] says.
     Combine,
     /// The same, with every rank now counted: an average is divided here.
     Complete,

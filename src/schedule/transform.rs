@@ -15,11 +15,8 @@ impl Schedule {
                 *source = Place::Scratch(first + chunk);
             }
         }
-        let steps = (0..self.layout.chunks).map(|chunk| Step {
-            chunk,
-            sources: vec![Place::Input(chunk)],
-            targets: vec![Place::Scratch(first + chunk)],
-            action: Action::Scale,
+        let steps = (0..self.layout.chunks).map(|chunk| {
+            Step::new(chunk, Action::Scale, vec![Place::Input(chunk)], vec![Place::Scratch(first + chunk)])
         });
         self.rounds.insert(0, Round { steps: steps.collect(), ..Round::default() });
     }
@@ -34,11 +31,9 @@ impl Schedule {
                 }
             }
         }
-        let steps = written.into_iter().map(|(index, chunk)| Step {
-            chunk,
-            sources: vec![Place::Output(index), Place::Bias(index)],
-            targets: vec![Place::Output(index)],
-            action: Action::Add,
+        let steps = written.into_iter().map(|(index, chunk)| {
+            let output = Place::Output(index);
+            Step::new(chunk, Action::Add, vec![output, Place::Bias(index)], vec![output])
         });
         self.rounds.push(Round { steps: steps.collect(), ..Round::default() });
     }

@@ -7,6 +7,7 @@
 #![allow(clippy::disallowed_methods, reason = "ranks are threads of the test")]
 
 mod allocations;
+mod averages;
 mod behaviour;
 mod call;
 mod cases;

@@ -62,9 +62,9 @@ fn duties(round: &Round, peer: usize, allowed: u32) -> u32 {
 
 fn encode_steps(steps: &[Step], peers: &[usize], words: &mut Vec<u32>) {
     let mut first_operand = 0;
-    for step @ Step { chunk, sources, targets, action } in steps {
+    for step @ Step { chunk, sources, targets, .. } in steps {
         words.push((chunk | first_operand << 16) as u32);
-        words.push((sources.len() | targets.len() << 12 | (*action as usize) << 24) as u32);
+        words.push((sources.len() | targets.len() << 8) as u32 | step.code() << 16);
         first_operand += operand_count(step);
     }
     for step in steps {
@@ -101,6 +101,7 @@ mod tests {
             sources: vec![Place::Fifo { peer: 1, position: chunk }],
             targets: vec![Place::Fifo { peer: 1, position: chunk }],
             action: Action::Combine,
+            counts: [1, 1],
         };
         let round = Round { receives: vec![1], sends: vec![1], steps: (0..600).map(step).collect() };
         let layout = Layout { chunks: 600, width: 600, scratch: 0 };

@@ -163,13 +163,23 @@ impl Slice<'_> {
         let finish = match step.action {
             Action::Scale => Finish::Scale(self.scalar()),
             _ if step.sources.len() == 1 => return None,
-            Action::Complete if call.op == Op::Avg => {
-                Finish::Average { shifts: [0, 0], divisor: self.ranks as u32 }
-            }
+            Action::Complete | Action::Combine if call.op == Op::Avg => self.average(step),
             _ => Finish::None,
         };
         let op = if step.action == Action::Add { Op::Sum } else { call.op };
         Some(Job { data_type: call.data_type, op, finish, streaming: 0 })
+    }
+
+    fn average(&self, step: &Step) -> Finish {
+        let (completes, ranks) = (step.action == Action::Complete, self.ranks as u32);
+        match step.shifts() {
+            [first, second, result] if !self.request.call.data_type.is_integer() => Finish::Average {
+                shifts: [first, second],
+                divisor: if completes { ranks } else { 1 << result },
+            },
+            _ if completes => Finish::Average { shifts: [0, 0], divisor: ranks },
+            _ => Finish::None,
+        }
     }
 
     fn scalar(&self) -> [u8; 8] {

@@ -119,7 +119,7 @@ impl<'a> Machine<'a> {
             require(same_length, Flaw::Length)?;
             operands.push(operand);
         }
-        let result = self.values.apply(rank, step.action, operands)?;
+        let result = self.values.apply(rank, step, operands)?;
         step.targets.iter().try_for_each(|&target| self.write(rank, target, result))
     }
 

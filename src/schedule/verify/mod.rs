@@ -59,6 +59,8 @@ pub(crate) enum Flaw {
     Value,
     /// `Complete`, `Scale` or `Add` is missing, repeated or misplaced.
     Action,
+    /// A source of a reduction does not stand for as many ranks as its step says.
+    Count,
     Order,
     /// Ranks compute the same chunk in ways that may round differently.
     Divergence,

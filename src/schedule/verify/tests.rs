@@ -111,7 +111,7 @@ fn step(
     sources: impl IntoIterator<Item = Place>,
     targets: impl IntoIterator<Item = Place>,
 ) -> Step {
-    Step { chunk: 0, sources: Vec::from_iter(sources), targets: Vec::from_iter(targets), action }
+    Step::new(0, action, Vec::from_iter(sources), Vec::from_iter(targets))
 }
 
 fn local(step: Step) -> Round {
@@ -148,14 +148,19 @@ fn rejects_actions_that_are_missing_or_repeated() {
 }
 
 #[test]
+fn rejects_a_source_that_stands_for_fewer_ranks_than_its_step_says() {
+    Sample::exchange().shows(Flaw::Count, |s| s.reduction().counts = [1, 2]);
+}
+
+#[test]
 fn rejects_reductions_that_could_round_differently() {
     let mut sample = Sample::exchange();
     sample.shows(Flaw::Order, |s| s.reduction().sources.swap(1, 2));
     sample.shows(Flaw::Order, |s| {
         *s.reduction() = step(Combine, [Input(0), fifo(1)], [Scratch(0)]);
         s.rounds()[1].receives = vec![1];
-        s.rounds()
-            .push(Round { receives: vec![2], ..local(step(Complete, [Scratch(0), fifo(2)], [Output(0)])) });
+        let last = Step { counts: [2, 1], ..step(Complete, [Scratch(0), fifo(2)], [Output(0)]) };
+        s.rounds().push(Round { receives: vec![2], ..local(last) });
     });
     sample.in_rank_order = false;
     sample.shows(Flaw::Divergence, |s| s.reduction().sources.swap(1, 2));

@@ -3,9 +3,11 @@
 //! A value remembers the whole expression that made it. Its leaves are the multiset of (rank, chunk) that
 //! it counts, and its shape decides how it rounds.
 
+use std::iter::repeat;
+
 use super::{Case, Flaw, require};
 use crate::call::Collective;
-use crate::schedule::Action;
+use crate::schedule::{Action, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Value {
@@ -25,6 +27,8 @@ struct Operation {
     rank: usize,
     action: Action,
     operands: Vec<Value>,
+    /// The ranks whose inputs the result stands for.
+    count: usize,
 }
 
 pub(super) struct Values<'a> {
@@ -39,14 +43,23 @@ impl<'a> Values<'a> {
         Self { case, operations: Vec::new(), accepted: vec![None; case.schedules[0].layout.chunks] }
     }
 
-    /// The value that `rank` gets from `action` on at least one operand.
-    pub fn apply(&mut self, rank: usize, action: Action, operands: Vec<Value>) -> Result<Value, Flaw> {
+    /// The value that `rank` gets from `step` on at least one operand.
+    pub fn apply(&mut self, rank: usize, step: &Step, operands: Vec<Value>) -> Result<Value, Flaw> {
+        let action = step.action;
+        let count = |&value: &Value| self.operation(value).map_or(1, |made| made.count);
+        let counts: Vec<_> = operands.iter().map(count).collect();
+        let claimed = step.counts.into_iter().chain(repeat(1));
+        let is_true = counts.iter().zip(claimed).all(|(&count, claimed)| count == claimed);
+        require(
+            if counts.len() == 1 || action == Action::Add { step.counts == [1, 1] } else { is_true },
+            Flaw::Count,
+        )?;
         require(action != Action::Scale || operands.len() == 1, Flaw::Step)?;
         if let (Action::Combine, &[copied]) = (action, &operands[..]) {
             return Ok(copied);
         }
         let value = Value::Computed { operation: self.operations.len(), chunk: operands[0].chunk() };
-        self.operations.push(Operation { rank, action, operands });
+        self.operations.push(Operation { rank, action, operands, count: counts.iter().sum() });
         Ok(value)
     }
 
@@ -90,7 +103,7 @@ impl<'a> Values<'a> {
     fn list_givers(&self, value: Value, chunk: usize, givers: &mut Vec<usize>) -> Result<(), Flaw> {
         let (leaf, scaled_by) = match self.operation(value) {
             None => (value, None),
-            Some(Operation { action: Action::Scale, rank, operands }) => (operands[0], Some(*rank)),
+            Some(Operation { action: Action::Scale, rank, operands, .. }) => (operands[0], Some(*rank)),
             Some(Operation { action: Action::Combine, operands, .. }) => {
                 return operands.iter().try_for_each(|&term| self.list_givers(term, chunk, givers));
             }
