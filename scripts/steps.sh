@@ -5,6 +5,7 @@ export NCCL_SOCKET_IFNAME=lo
 # All builds of a run then compile each kernel once.
 export CONVOKE_KERNEL_CACHE=${CONVOKE_KERNEL_CACHE:-$PWD/target/kernels}
 export CONVOKE_TEST_PYTHON=${CONVOKE_TEST_PYTHON:-$PWD/target/tools/python/bin/python}
+export CONVOKE_TEST_PYTHON_NEWEST=${CONVOKE_TEST_PYTHON_NEWEST:-$PWD/target/tools/python-newest/bin/python}
 export CONVOKE_TEST_START=${CONVOKE_TEST_START:-$EPOCHSECONDS}
 
 # Runs a command, under a heading with the time since the outermost script began.
