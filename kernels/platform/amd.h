@@ -27,6 +27,14 @@ DEVICE void finish_stores() {
 #endif
 }
 
+// On gfx12.5 a cache write-back can overtake earlier accesses, and later loads can overtake an invalidation.
+// LLVM 22 lacks the waits that prevent both.
+DEVICE void order_cache_control() {
+#if defined(__gfx1250__) || defined(__gfx1251__)
+  asm volatile("s_wait_loadcnt 0x0\n\ts_wait_storecnt 0x0" ::: "memory");
+#endif
+}
+
 // One thread goes on to release the whole block's stores, and can wait only for its own wave's.
 DEVICE void block_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
@@ -38,9 +46,14 @@ DEVICE void block_barrier() {
 DEVICE void relax() { __builtin_amdgcn_s_sleep(1); }
 
 DEVICE u64 load_relaxed(const u64* at) { return __atomic_load_n((const Global<u64>*)at, __ATOMIC_RELAXED); }
-DEVICE u64 load_acquire(const u64* at) { return __atomic_load_n((const Global<u64>*)at, __ATOMIC_ACQUIRE); }
 DEVICE void store_relaxed(u64* at, u64 value) { __atomic_store_n((Global<u64>*)at, value, __ATOMIC_RELAXED); }
 DEVICE Pair load_pair(const u64* at) { return {load_relaxed(at), load_relaxed(at + 1)}; }
+
+DEVICE u64 load_acquire(const u64* at) {
+  u64 value = __atomic_load_n((const Global<u64>*)at, __ATOMIC_ACQUIRE);
+  order_cache_control();
+  return value;
+}
 
 DEVICE void store_pair(u64* at, Pair pair) {
   store_relaxed(at, pair.first);
@@ -49,9 +62,15 @@ DEVICE void store_pair(u64* at, Pair pair) {
 
 DEVICE void store_register(u32* at, u32 value) { __atomic_store_n((Global<u32>*)at, value, __ATOMIC_RELAXED); }
 
-DEVICE void fence_release() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""), finish_stores(); }
-DEVICE void fence_full() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""), finish_stores(); }
-DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"), finish_stores(); }
+DEVICE void fence_release() { order_cache_control(), __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""), finish_stores(); }
+DEVICE void fence_device() { order_cache_control(), __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"), finish_stores(); }
+
+DEVICE void fence_full() {
+  order_cache_control();
+  __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
+  finish_stores();
+  order_cache_control();
+}
 
 DEVICE void add_device(u64* at, u64 value) {
   __hip_atomic_fetch_add((Global<u64>*)at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);

@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use crate::code_dir;
 use crate::support::{Process, skip, tools};
@@ -18,7 +19,8 @@ const STORES_DONE: &str = "(stores done)";
 
 /// What the memory model prescribes at system scope. An instruction is its mnemonic and cache controls.
 struct Family {
-    prefix: &'static str,
+    /// How the names of its targets begin.
+    prefixes: &'static [&'static str],
     wave: usize,
     load: &'static str,
     store: &'static str,
@@ -30,7 +32,7 @@ struct Family {
 }
 
 const GFX908: Family = Family {
-    prefix: "gfx908",
+    prefixes: &["gfx908", "gfx906", "gfx9-generic"],
     wave: 64,
     load: "global_load_dwordx2 glc",
     store: "global_store_dwordx2",
@@ -40,7 +42,7 @@ const GFX908: Family = Family {
 };
 
 const GFX10: Family = Family {
-    prefix: "gfx10",
+    prefixes: &["gfx10"],
     wave: 32,
     load: "global_load_dwordx2 glc dlc",
     acquire: &[LOADS_DONE, "buffer_gl1_inv", "buffer_gl0_inv"],
@@ -49,14 +51,14 @@ const GFX10: Family = Family {
 };
 
 #[test]
-fn gfx908_keeps_to_the_memory_model() {
+fn gfx906_and_gfx908_keep_to_the_memory_model() {
     check(&GFX908);
 }
 
 #[test]
 fn gfx90a_keeps_to_the_memory_model() {
     check(&Family {
-        prefix: "gfx90a",
+        prefixes: &["gfx90a"],
         acquire: &[LOADS_DONE, "buffer_invl2", "buffer_wbinvl1_vol"],
         release: &["buffer_wbl2", LOADS_DONE],
         ..GFX908
@@ -64,9 +66,9 @@ fn gfx90a_keeps_to_the_memory_model() {
 }
 
 #[test]
-fn gfx942_keeps_to_the_memory_model() {
+fn gfx942_and_gfx950_keep_to_the_memory_model() {
     check(&Family {
-        prefix: "gfx942",
+        prefixes: &["gfx942", "gfx950", "gfx9-4"],
         wave: 64,
         load: "global_load_dwordx2 sc0 sc1",
         store: "global_store_dwordx2 sc0 sc1",
@@ -84,7 +86,7 @@ fn gfx10_keeps_to_the_memory_model() {
 #[test]
 fn gfx11_keeps_to_the_memory_model() {
     check(&Family {
-        prefix: "gfx11",
+        prefixes: &["gfx11"],
         load: "global_load_b64 glc",
         store: "global_store_b64",
         store_register: "global_store_b32",
@@ -95,7 +97,7 @@ fn gfx11_keeps_to_the_memory_model() {
 #[test]
 fn gfx12_keeps_to_the_memory_model() {
     check(&Family {
-        prefix: "gfx12",
+        prefixes: &["gfx12"],
         wave: 32,
         load: "global_load_b64 scope:SCOPE_SYS",
         store: "global_store_b64 scope:SCOPE_SYS",
@@ -107,13 +109,14 @@ fn gfx12_keeps_to_the_memory_model() {
 
 fn check(family: &Family) {
     let mut objects: Vec<_> = fs::read_dir(code_dir()).unwrap().map(|entry| entry.unwrap().path()).collect();
-    objects.retain(|path| path.file_name().unwrap().to_string_lossy().starts_with(family.prefix));
+    let name = |path: &Path| path.file_name().unwrap().to_string_lossy().into_owned();
+    objects.retain(|path| family.prefixes.iter().any(|prefix| name(path).starts_with(prefix)));
     if objects.is_empty() {
-        skip(format_args!("this build has no code for {}", family.prefix));
+        skip(format_args!("this build has no code for {}", family.prefixes[0]));
     }
     for object in objects {
-        let Some(headers) = output("llvm-readelf-19", &["--notes", "--dyn-syms"], &object) else { return };
-        let Some(listing) = output("llvm-objdump-19", &["--disassemble"], &object) else { return };
+        let Some(headers) = output("llvm-readelf", &["--notes", "--dyn-syms"], &object) else { return };
+        let Some(listing) = output("llvm-objdump", &["--disassemble"], &object) else { return };
         println!("{}", object.display());
         check_needs(family, &headers, &listing);
         for kernel in KERNELS {
@@ -122,6 +125,9 @@ fn check(family: &Family) {
             let code: Vec<_> = code.iter().map(String::as_str).collect();
             check_acquires(family, &code);
             check_updates(&code);
+            if name(&object).starts_with("gfx125") {
+                check_cache_controls(&code);
+            }
             if kernel != "convoke_wait" {
                 // A flagged line is valid by itself, so that kernel orders no data before a flag.
                 check_releases(family, &code, kernel != "convoke_flagged");
@@ -183,6 +189,19 @@ fn check_releases(family: &Family, code: &[&str], has_slots: bool) {
     }
 }
 
+/// On gfx12.5 a write-back does not wait for earlier stores, nor a load for an earlier invalidation.
+fn check_cache_controls(code: &[&str]) {
+    let is_access = |instruction: &&str| instruction.contains("_load_") || instruction.contains("_store_");
+    for (at, instruction) in code.iter().enumerate() {
+        let (before, after) = (code[..at].rsplit(is_access).next(), code[at..].split(is_access).next());
+        match instruction.split(' ').next() {
+            Some("global_wb") => assert!(before.unwrap().contains(&STORES_DONE), "{before:?}, write-back"),
+            Some("global_inv") => assert!(after.unwrap().contains(&LOADS_DONE), "{after:?}"),
+            _ => {}
+        }
+    }
+}
+
 /// An update at system scope would need PCIe atomics. Only gfx942 and gfx12 spell the scope out.
 fn check_updates(code: &[&str]) {
     for update in code.iter().filter(|instruction| instruction.contains("_atomic_")) {
@@ -219,6 +238,13 @@ fn instruction(line: &str) -> Option<String> {
     }
 }
 
+/// Runs the newest release of LLVM's `tool`, which has to know all that the compilers do.
 fn output(tool: &str, flags: &[&str], object: &Path) -> Option<String> {
-    Some(Process::run(tools::program(tool)?.args(flags).arg(object)).success())
+    let newest = (20..=30)
+        .rev()
+        .find(|major| Command::new(format!("{tool}-{major}")).arg("--version").output().is_ok());
+    Some(
+        Process::run(tools::program(&format!("{tool}-{}", newest.unwrap_or(19)))?.args(flags).arg(object))
+            .success(),
+    )
 }
