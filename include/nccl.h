@@ -93,7 +93,7 @@ typedef enum {
     ncclFloat32 = 7,
     ncclFloat64 = 8,
     ncclBfloat16 = 9,
-    ncclFloat8e4m3 = 10, /* Both are the OCP encodings, on every device. */
+    ncclFloat8e4m3 = 10, /* Both are FNUZ where all ranks are gfx942, and OCP's elsewhere. */
     ncclFloat8e5m2 = 11,
     ncclNumTypes = 12,
     ncclChar = ncclInt8,
@@ -313,14 +313,15 @@ ncclResult_t ncclGather(const void *sendbuff, void *recvbuff, size_t count, nccl
 ncclResult_t ncclScatter(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, int root,
                          ncclComm_t comm, convokeStream_t stream);
 
-/* Block j of rank i becomes block i of rank j. Never in place. The second spelling is RCCL's. */
+/* Block j of rank i becomes block i of rank j. In place, the rank keeps a copy of the input. The second
+ * spelling is RCCL's. */
 ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                           ncclComm_t comm, convokeStream_t stream);
 ncclResult_t ncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                           ncclComm_t comm, convokeStream_t stream);
 
 /* The same with a count and a displacement, in elements, for each rank. The four arrays are in host memory and
- * are read at once. From RCCL. */
+ * are read at once. The input's blocks may overlap the output's in any way. From RCCL. */
 ncclResult_t ncclAlltoAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[],
                            void *recvbuff, const size_t recvcounts[], const size_t rdispls[],
                            ncclDataType_t datatype, ncclComm_t comm, convokeStream_t stream);

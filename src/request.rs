@@ -23,6 +23,8 @@ pub struct Request {
     pub(crate) scalar: Scalar,
     /// For a send or a receive.
     pub(crate) route: Option<Route>,
+    /// For a send that is part of a collective: a receive of that collective overwrites its input.
+    is_overwritten: bool,
 }
 
 // SAFETY: a request only carries addresses; `Group::push` is where a caller vouches for them.
@@ -103,7 +105,7 @@ impl Request {
         Self::new(Call { op, root, ..Call::new(Collective::Reduce, count, data_type) }, input, output)
     }
 
-    /// Block `j` of rank `i` becomes block `i` of rank `j`. A block has `count` elements. Never in place.
+    /// Block `j` of rank `i` becomes block `i` of rank `j`. A block has `count` elements.
     pub fn all_to_all(input: *const u8, output: *mut u8, count: usize, data_type: DataType) -> Self {
         Self::new(Call::new(Collective::AllToAll, count, data_type), input, output)
     }
@@ -163,7 +165,15 @@ impl Request {
     }
 
     fn new(call: Call, input: *const u8, output: *mut u8) -> Self {
-        Self { call, input, output, bias: std::ptr::null(), scalar: Scalar::Value([0; 8]), route: None }
+        Self {
+            call,
+            input,
+            output,
+            bias: std::ptr::null(),
+            scalar: Scalar::Value([0; 8]),
+            route: None,
+            is_overwritten: false,
+        }
     }
 
     /// The one buffer of a send or a receive.
@@ -227,7 +237,6 @@ impl Request {
         }
         let own = rank * call.bytes();
         let in_place = match call.collective {
-            Collective::AllToAll if ranks > 1 => false,
             _ if inputs < outputs => input.start == output.start.wrapping_add(own),
             _ if inputs > outputs => output.start == input.start.wrapping_add(own),
             _ => input.start == output.start,
@@ -251,7 +260,8 @@ impl Request {
         }
     }
 
-    /// The sends and receives that do the work of an all-to-all, a gather or a scatter.
+    /// The sends and receives that do the work of an all-to-all, a gather or a scatter. The sends come first, so
+    /// that every [staged input](Self::staged_input) is known before a receive can start.
     pub(crate) fn as_transfers(&self, rank: usize, ranks: usize) -> impl Iterator<Item = Self> {
         let Call { collective, count, data_type, root, .. } = self.call;
         let (inputs, outputs) = self.blocks(rank, ranks);
@@ -261,12 +271,38 @@ impl Request {
             Collective::Scatter => from == root,
             _ => true,
         };
-        let pairs = (0..ranks).flat_map(move |peer| {
-            let send = Self::send(self.input.wrapping_add(at(inputs, peer)), count, data_type, peer);
-            let receive = Self::receive(self.output.wrapping_add(at(outputs, peer)), count, data_type, peer);
-            [flows(rank, peer).then_some(send), flows(peer, rank).then_some(receive)]
+        let is_overwritten = self.staged_input(ranks).is_some();
+        let sends = (0..ranks).filter(move |&peer| flows(rank, peer)).map(move |peer| {
+            Self::send(self.input.wrapping_add(at(inputs, peer)), count, data_type, peer)
+                .overwritten(is_overwritten)
         });
-        pairs.flatten().map(Self::internal)
+        let receives = (0..ranks).filter(move |&peer| flows(peer, rank)).map(move |peer| {
+            Self::receive(self.output.wrapping_add(at(outputs, peer)), count, data_type, peer)
+        });
+        sends.chain(receives).map(Self::internal)
+    }
+
+    /// The bytes of the input, if the call would overwrite them before it has read them all: in an all-to-all in
+    /// place, or one of its sends. The executor then runs [`reading`](Self::reading) a copy. It makes the copy
+    /// after the rank's earlier calls have ended, and before this one's first receive.
+    #[inline]
+    pub(crate) fn staged_input(&self, ranks: usize) -> Option<Range<usize>> {
+        let blocks = match self.call.collective {
+            Collective::AllToAll if ranks > 1 && self.input == self.output => ranks,
+            _ => self.is_overwritten.into(),
+        };
+        let (start, bytes) = (self.input.addr(), blocks * self.call.bytes());
+        (bytes > 0).then_some(start..start + bytes)
+    }
+
+    /// The same call on a copy of its input.
+    pub(crate) fn reading(self, copy: *const u8) -> Self {
+        Self { input: copy, is_overwritten: false, ..self }
+    }
+
+    /// Says whether a receive of the same collective overwrites this send's input.
+    pub(crate) fn overwritten(self, is_overwritten: bool) -> Self {
+        Self { is_overwritten, ..self }
     }
 
     /// Makes a send or a receive part of a collective.

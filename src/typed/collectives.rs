@@ -223,6 +223,16 @@ pub trait Collectives<'b>: Caller<'b> {
         unsafe { site.make(&[request]) }
     }
 
+    /// As [`all_to_all`](Self::all_to_all), with one buffer. The rank keeps a copy of it while the call runs.
+    fn all_to_all_in_place<T: Element>(&self, buffer: &'b mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
+        let site = self.site("all_to_all_in_place");
+        let buffer = site.output(buffer)?;
+        let request =
+            Request::all_to_all(buffer.start, buffer.start, site.block_len("buffer", buffer)?, T::DATA_TYPE);
+        // SAFETY: the request lies within the buffer.
+        unsafe { site.make(&[request]) }
+    }
+
     /// Block `r` of the root's output becomes the input of rank `r`. The other ranks' outputs are not used,
     /// and may be empty.
     fn gather<T: Element>(

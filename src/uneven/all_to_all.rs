@@ -14,7 +14,8 @@ pub(crate) struct Scattered {
     pub offsets: Vec<usize>,
 }
 
-/// Block `j` of rank `i` becomes block `i` of rank `j`. The blocks of the input may overlap each other.
+/// Block `j` of rank `i` becomes block `i` of rank `j`. The blocks of the input may overlap each other,
+/// and those of the output.
 pub(crate) fn all_to_all(input: &Scattered, output: &Scattered, data_type: DataType) -> Result<Vec<Request>> {
     let (read, written) = (input.addresses("input", data_type)?, output.addresses("output", data_type)?);
     let mut sorted: Vec<_> = written.iter().filter(|block| !block.is_empty()).collect();
@@ -23,24 +24,18 @@ pub(crate) fn all_to_all(input: &Scattered, output: &Scattered, data_type: DataT
         let next = sorted.get(sorted.partition_point(|other| other.end <= block.start));
         next.is_some_and(|other| overlap(other, block))
     };
-    if sorted.windows(2).any(|pair| overlap(pair[0], pair[1])) || read.iter().any(is_written) {
-        return Err(error!(
-            InvalidArgument,
-            "a block of an all-to-all's output overlaps another, or the input"
-        ));
+    if sorted.windows(2).any(|pair| overlap(pair[0], pair[1])) {
+        return Err(error!(InvalidArgument, "a block of an all-to-all's output overlaps another"));
     }
-    let pair = |peer: usize| {
-        let send =
-            Request::send(input.start.with_addr(read[peer].start), input.counts[peer], data_type, peer);
-        let receive = Request::receive(
-            output.start.with_addr(written[peer].start),
-            output.counts[peer],
-            data_type,
-            peer,
-        );
-        [send, receive].map(Request::internal)
-    };
-    Ok(once(Request::all_to_all_uneven()).chain((0..read.len()).flat_map(pair)).collect())
+    let sends = read.iter().zip(&input.counts).enumerate().map(|(peer, (block, &count))| {
+        Request::send(input.start.with_addr(block.start), count, data_type, peer)
+            .overwritten(is_written(block))
+    });
+    let receives = written.iter().zip(&output.counts).enumerate().map(|(peer, (block, &count))| {
+        Request::receive(output.start.with_addr(block.start), count, data_type, peer)
+    });
+    // The sends come first, as in `Request::as_transfers`.
+    Ok(once(Request::all_to_all_uneven()).chain(sends.chain(receives).map(Request::internal)).collect())
 }
 
 impl Scattered {

@@ -52,7 +52,7 @@ fn make_bad_calls(Rank { communicator, station }: &mut Rank) {
         (Request::all_reduce(at(2), b, 8, F32, Op::Sum), "not aligned"),
         (Request::all_reduce(a, at(4), 8, F32, Op::Sum), "overlap"),
         (Request::all_gather(a, a, 8, F32), "overlap"),
-        (Request::all_to_all(a, a, 8, F32), "overlap"),
+        (Request::all_to_all(a, at(32), 8, F32), "overlap"),
         (Request::all_reduce(a, b, 8, F32, Op::Xor), "integer"),
         (Request::all_reduce(a, b, usize::MAX, F32, Op::Sum), "cannot exceed"),
         (Request::broadcast(a, b, 8, F32, 2), "the root is 2"),

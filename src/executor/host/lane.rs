@@ -100,8 +100,7 @@ impl Lane {
 
     #[inline]
     pub fn advance(&mut self, setting: &Setting, plans: &Plans<Schedule>, turn: &mut Turn) -> Result<()> {
-        let last = turn.order.next().unwrap_or(Ticket::MAX);
-        while let Some(run) = self.runs.front_mut().filter(|run| run.ticket <= last) {
+        while let Some(run) = self.runs.front_mut().filter(|run| !turn.holds_back(run.ticket)) {
             let call = run.call;
             if self.index == 0 {
                 setting.health.note_call(call);

@@ -8,6 +8,7 @@ mod link;
 mod mapped;
 mod order;
 mod slice;
+mod staging;
 mod transfer;
 mod watch;
 
@@ -21,6 +22,7 @@ use convoke_transports::progress::Pace;
 use self::lane::{Lane, Run};
 use self::link::Link;
 use self::order::Order;
+use self::staging::Staging;
 use self::transfer::Transfers;
 use self::watch::Watch;
 use super::plan::Plans;
@@ -52,6 +54,7 @@ unsafe impl Send for Engine {}
 struct Turn {
     watch: Watch,
     order: Order,
+    staging: Staging,
     moved: bool,
     /// The unfinished parts of each call, from ticket `first` on.
     parts: VecDeque<usize>,
@@ -60,8 +63,20 @@ struct Turn {
 
 impl Turn {
     fn open(&mut self, parts: usize) -> Ticket {
+        let ticket = self.next_ticket();
         self.parts.push_back(parts);
-        self.first + self.parts.len() as u64 - 1
+        ticket
+    }
+
+    fn next_ticket(&self) -> Ticket {
+        self.first + self.parts.len() as u64
+    }
+
+    /// Whether the collective must wait for the transfers of an earlier one, or for a copy of its input.
+    #[inline]
+    fn holds_back(&self, collective: Ticket) -> bool {
+        self.order.next().is_some_and(|next| collective > next)
+            || self.staging.next().is_some_and(|next| collective >= next)
     }
 
     fn finish_part(&mut self, ticket: Ticket) {
@@ -87,6 +102,7 @@ impl Engine {
         let turn = Turn {
             watch: Watch::new(setting.health.clone(), ranks),
             order: Order::default(),
+            staging: Staging::default(),
             moved: false,
             parts: VecDeque::new(),
             first: 0,
@@ -118,6 +134,46 @@ impl Engine {
     /// The request has been checked, and its buffers stay valid until [`outcome`](Self::outcome) has one.
     #[inline]
     pub unsafe fn submit(&mut self, request: &Request) -> Ticket {
+        match request.staged_input(self.setting.topology.ranks()) {
+            // SAFETY: passed on from the caller.
+            None => unsafe { self.queue(request) },
+            // SAFETY: as above.
+            Some(input) => unsafe { self.queue_staged(request, input.len()) },
+        }
+    }
+
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    #[cold]
+    unsafe fn queue_staged(&mut self, request: &Request, bytes: usize) -> Ticket {
+        let ticket = self.turn.next_ticket();
+        let copy = match request.route {
+            Some(_) => {
+                self.turn.staging.add(request.input, bytes, ticket, self.turn.order.latest(), self.turn.first)
+            }
+            // The barrier before transfers reads nothing. Each of its sends has a copy of its own.
+            None if self.plans.find(&self.setting, &request.call, |schedule, _| schedule).cut.total_bytes
+                == 0 =>
+            {
+                Ok(request.input)
+            }
+            None => self.turn.staging.add(request.input, bytes, ticket, ticket, self.turn.first),
+        };
+        match copy {
+            // SAFETY: passed on from the caller, and the copy is kept until the call has ended.
+            Ok(copy) => unsafe { self.queue(&request.reading(copy)) },
+            Err(error) => {
+                self.setting.health.fail(error);
+                self.give_up();
+                self.turn.open(1)
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    #[inline]
+    unsafe fn queue(&mut self, request: &Request) -> Ticket {
         if let Some(route) = request.route {
             return self.transfers.submit(&self.setting.sizing, &mut self.turn, request, route);
         }
@@ -154,10 +210,18 @@ impl Engine {
 
     #[inline]
     fn take_turn(&mut self) -> Result<()> {
+        while let Some(next) = self.turn.staging.next()
+            && self.turn.order.next().is_none_or(|earlier| earlier >= next)
+            && self.lanes.iter().all(|lane| lane.has_reached(next))
+        {
+            self.turn.staging.make_next();
+        }
         self.lanes
             .iter_mut()
             .try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn))?;
-        let due = self.turn.order.next().filter(|&next| self.lanes.iter().all(|lane| lane.has_reached(next)));
+        let due = self.turn.order.next().filter(|&next| {
+            !self.turn.holds_back(next) && self.lanes.iter().all(|lane| lane.has_reached(next))
+        });
         self.transfers.advance(due, &mut self.turn)?;
         self.turn.moved |= self.setting.fabric.as_ref().is_some_and(Fabric::carry);
         Ok(())

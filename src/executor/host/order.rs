@@ -21,6 +21,10 @@ impl Order {
         self.latest = ticket;
     }
 
+    pub fn latest(&self) -> Ticket {
+        self.latest
+    }
+
     /// Adds the parts of a transfer to the latest collective, and returns that.
     pub fn add_transfer(&mut self, parts: usize) -> Ticket {
         match self.open.back_mut() {

@@ -1,15 +1,23 @@
 #include "client.h"
 
 #include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static struct {
     const char *name;
     void (*body)(void);
-} scenarios[64];
+} scenarios[128];
 static size_t scenario_count;
 
-static pthread_barrier_t barrier;
+/* What ranks share, even if they are processes. */
+static struct {
+    pthread_barrier_t barrier;
+    ncclUniqueId id;
+} *shared;
 static void (*thread_body)(Rank *), (*rank_body)(Rank *);
 
 int main(int argc, char **argv) {
@@ -41,15 +49,33 @@ static void *start_thread(void *rank) {
     return NULL;
 }
 
-void on_threads(void (*body)(Rank *)) {
+static void run_threads(void) {
     pthread_t threads[RANKS];
-    thread_body = body;
-    pthread_barrier_init(&barrier, NULL, RANKS);
     for (intptr_t rank = 0; rank < RANKS; rank++) {
         CHECK(pthread_create(&threads[rank], NULL, start_thread, (void *)rank) == 0);
     }
     for (int rank = 0; rank < RANKS; rank++) pthread_join(threads[rank], NULL);
-    pthread_barrier_destroy(&barrier);
+}
+
+/* The first to fail ends the parent, and that ends the others. */
+static void run_processes(void) {
+    for (intptr_t rank = 0; rank < RANKS; rank++) {
+        if (fork() != 0) continue;
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        start_thread((void *)rank);
+        exit(0);
+    }
+    for (int ended = 0, status; ended < RANKS; ended++) CHECK(wait(&status) > 0 && status == 0);
+}
+
+void on_threads(void (*body)(Rank *)) {
+    pthread_barrierattr_t across_processes;
+    pthread_barrierattr_init(&across_processes);
+    pthread_barrierattr_setpshared(&across_processes, PTHREAD_PROCESS_SHARED);
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pthread_barrier_init(&shared->barrier, &across_processes, RANKS);
+    thread_body = body;
+    (getenv("RANKS_ARE_PROCESSES") ? run_processes : run_threads)();
 }
 
 static void join_and_run(Rank *me) {
@@ -63,14 +89,13 @@ void on_ranks(void (*body)(Rank *)) {
     on_threads(join_and_run);
 }
 
-void meet(void) { pthread_barrier_wait(&barrier); }
+void meet(void) { pthread_barrier_wait(&shared->barrier); }
 
 ncclUniqueId shared_id(const Rank *me) {
-    static ncclUniqueId id;
     meet();
-    if (me->rank == 0) OK(ncclGetUniqueId(&id));
+    if (me->rank == 0) OK(ncclGetUniqueId(&shared->id));
     meet();
-    return id;
+    return shared->id;
 }
 
 ncclResult_t state_of(ncclComm_t comm) {

@@ -46,6 +46,11 @@ int device_of(int rank);
 /* Makes a rank's GPU the thread's current one, and returns a new stream of it. On the host, returns null. */
 void *use_device(int rank);
 void synchronize(void *stream);
+/* Between these two, the stream's calls are recorded in a graph, which the second returns. GPUs only. */
+void begin_capture(void *stream);
+void *end_capture(void *stream);
+void replay(void *graph, void *stream);
+void destroy_graph(void *graph);
 /* A buffer of the current device that holds `values`. */
 int *upload(void *stream, const int *values, size_t count);
 void overwrite(void *stream, int *buffer, const int *values, size_t count);
@@ -53,7 +58,7 @@ void overwrite(void *stream, int *buffer, const int *values, size_t count);
 bool holds(void *stream, const int *buffer, const int *values, size_t count);
 
 /* Runs `body` on RANKS threads, each with its device and stream. `on_ranks` gives each a communicator too, and
- * destroys the one that it has in the end. */
+ * destroys the one that it has in the end. With RANKS_ARE_PROCESSES set, each is the thread of a new process. */
 void on_threads(void (*body)(Rank *));
 void on_ranks(void (*body)(Rank *));
 /* A barrier of those threads, and an id that they all get. */

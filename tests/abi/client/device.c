@@ -40,6 +40,23 @@ void synchronize(void *stream) {
     if (stream) CALL("hipStreamSynchronize", "cuStreamSynchronize", (void *), stream);
 }
 
+void begin_capture(void *stream) {
+    const int thread_local_mode = 1;
+    CALL("hipStreamBeginCapture", "cuStreamBeginCapture_v2", (void *, int), stream, thread_local_mode);
+}
+
+void *end_capture(void *stream) {
+    void *graph, *runnable;
+    CALL("hipStreamEndCapture", "cuStreamEndCapture", (void *, void **), stream, &graph);
+    CALL("hipGraphInstantiateWithFlags", "cuGraphInstantiateWithFlags", (void **, void *, uint64_t), &runnable, graph, 0);
+    CALL("hipGraphDestroy", "cuGraphDestroy", (void *), graph);
+    return runnable;
+}
+
+void replay(void *graph, void *stream) { CALL("hipGraphLaunch", "cuGraphLaunch", (void *, void *), graph, stream); }
+
+void destroy_graph(void *graph) { CALL("hipGraphExecDestroy", "cuGraphExecDestroy", (void *), graph); }
+
 int *upload(void *stream, const int *values, size_t count) {
     void *buffer;
     OK(ncclMemAlloc(&buffer, count * sizeof(int)));
@@ -63,7 +80,9 @@ void overwrite(void *stream, int *buffer, const int *values, size_t count) {
 }
 
 bool holds(void *stream, const int *buffer, const int *values, size_t count) {
-    int found[count];
+    int *found = malloc(count * sizeof(int));
     copy("hipMemcpyDtoHAsync", "cuMemcpyDtoHAsync_v2", found, buffer, count, stream);
-    return memcmp(found, values, sizeof found) == 0;
+    bool are_equal = memcmp(found, values, count * sizeof(int)) == 0;
+    free(found);
+    return are_equal;
 }

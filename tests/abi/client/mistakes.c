@@ -9,7 +9,7 @@
 SCENARIO(refused_arguments_leave_the_communicator_usable) {
     void *stream = use_device(0);
     int *data = upload(stream, INTS(1, 2, 3));
-    const size_t none[] = {0}, one[] = {1}, two[] = {2}, huge[] = {SIZE_MAX};
+    const size_t none[] = {0}, one[] = {1}, huge[] = {SIZE_MAX};
     ncclUniqueId zeros = {{0}};
     ncclComm_t comm, other;
     ncclRedOp_t op;
@@ -24,7 +24,6 @@ SCENARIO(refused_arguments_leave_the_communicator_usable) {
     REFUSED(ncclBcast(data, 1, ncclInt, -1, comm, stream), "root is -1");
     REFUSED(ncclSend(data, 1, ncclInt, 1, comm, stream), "peer is 1");
     REFUSED(ncclAlltoAllv(data, one, none, data, one, NULL, ncclInt, comm, stream), "rdispls is null");
-    REFUSED(ncclAlltoAllv(data, two, none, data, two, one, ncclInt, comm, stream), "overlaps");
     REFUSED(ncclAlltoAllv(data, one, huge, data, one, one, ncclInt, comm, stream), "beyond any memory");
     REFUSED(ncclAlltoAllv(NULL, one, one, data, one, one, ncclInt, comm, stream), "null");
     REFUSED(ncclRedOpCreatePreMulSum(&op, data, ncclInt, 2, comm), "ncclScalarResidence_t");
