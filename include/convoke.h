@@ -69,6 +69,26 @@ ncclResult_t convokeRequestTestWithin(convokeRequest_t request, uint64_t microse
  * any thread. ncclCommAbort releases it. */
 ncclResult_t convokeRequestWait(convokeRequest_t request);
 
+/* ---- Callers that keep their own deadlines ---------------------------------------------------------- */
+
+/* A peer's death is like its departure: an error only for the calls that need that peer. */
+#define CONVOKE_DEFER_DEATHS 1
+/* Calls have no deadline but convokeCommExpire. A send or a receive counts as waiting for its peer only as
+ * convokeCommAwait says: until then it draws no warning, and the peer may leave. */
+#define CONVOKE_CALLER_WAITS 2
+
+/* Replaces this rank's policy, which is 0 in every new communicator. It does not wait for a non-blocking
+ * start-up. A death still fails all ranks if one of them does not defer it. */
+ncclResult_t convokeCommSetPolicy(ncclComm_t comm, int flags);
+
+/* Says that a thread begins (1) or ends (0) a wait for a send or a receive with `peer`. A wait for -1 is for
+ * whichever peer comes first, and fails only once all have gone. */
+ncclResult_t convokeCommAwait(ncclComm_t comm, int peer, int begins);
+
+/* Says that a wait has lasted `timeoutMs`, which is too long. It returns at once. Within about a second the
+ * communicator fails on all ranks, with a report of who has not arrived. */
+ncclResult_t convokeCommExpire(ncclComm_t comm, uint64_t timeoutMs);
+
 #ifdef __cplusplus
 }
 #endif

@@ -16,6 +16,7 @@ use super::judge::Need;
 use super::mailbox::Mailbox;
 use super::message::Departure;
 use super::node::{Event, Events};
+use super::policy::Policy;
 use super::report;
 use crate::call::{Descriptor, MAX_RANKS};
 use crate::error::{Error, ErrorKind, Result, error};
@@ -123,6 +124,20 @@ impl Health {
     pub fn severed(&self, peer: usize, cause: &io::Error, need: Need) {
         tracing::debug!("the connection with rank {peer} failed: {cause}");
         self.tell(Event::Severed(peer, cause.to_string(), need));
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        self.tell(Event::Policy(policy));
+    }
+
+    /// Notes that a thread begins or ends a wait for a send or a receive with `peer`, or with any peer.
+    pub fn note_waiter(&self, peer: Option<usize>, begins: bool) {
+        self.tell(Event::Waiter(peer, begins));
+    }
+
+    /// Has the communicator fail with a report of who is late, because a caller has waited for `timeout`.
+    pub fn expire(&self, timeout: Duration) {
+        self.tell(Event::Expired(timeout));
     }
 
     /// Whether `peer` has said goodbye.

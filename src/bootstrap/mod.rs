@@ -26,6 +26,7 @@ mod mailbox;
 mod member;
 mod message;
 mod node;
+mod policy;
 mod report;
 mod root;
 mod roster;
@@ -45,6 +46,7 @@ pub(crate) use launch::Launch;
 pub(crate) use mailbox::Parcel;
 pub(crate) use member::Member;
 pub(crate) use message::Departure;
+pub(crate) use policy::Policy;
 
 /// The version of everything that ranks put in an id or on a socket, the framing of data included.
 const PROTOCOL: u8 = 2;

@@ -18,6 +18,7 @@ use super::judge::{Action, Judge, Need};
 use super::link::{self, Link};
 use super::mailbox::{Mailbox, Parcel};
 use super::message::{Departure, Envelope, Fate, Message, News};
+use super::policy::Policy;
 use super::service::{Behind, Door, Reprieve, Service};
 use super::socket::Socket;
 use crate::config::Config;
@@ -38,6 +39,11 @@ pub(super) enum Event {
     Severed(usize, String, Need),
     /// A start-up wait has reached its deadline.
     Overdue,
+    /// A caller's own deadline, of this length, has passed.
+    Expired(Duration),
+    Policy(Policy),
+    /// A thread begins, or else ends, a wait for a send or a receive with this peer, or with any.
+    Waiter(Option<usize>, bool),
     /// Tell everyone that this rank has left.
     Goodbye(Departure),
     /// End the links, after the goodbye.
@@ -156,6 +162,9 @@ impl Node {
             Event::Failed(error) => self.judge.fail(error),
             Event::Severed(peer, cause, need) => self.judge.severed(now(), peer, cause, need),
             Event::Overdue => self.judge.overdue(),
+            Event::Expired(timeout) => self.judge.expire(now(), timeout),
+            Event::Policy(policy) => self.judge.set_policy(policy),
+            Event::Waiter(peer, begins) => self.judge.note_waiter(peer, begins),
             Event::Goodbye(how) => self.judge.leave(how),
             Event::Close => {}
             Event::Linked(peer) => _ = self.health.deliver(|mailbox| mailbox.unlinked.remove(&peer)),

@@ -55,6 +55,9 @@ enum Command {
     },
     /// Run a program that was built for NCCL or RCCL on convoke
     Run {
+        /// Also put convoke in Gloo's place in PyTorch. Its Python needs convoke's package
+        #[arg(long)]
+        gloo: bool,
         /// The program and its arguments, after --
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -91,7 +94,7 @@ impl Command {
             Self::Doctor(options) => return doctor::main(&options),
             Self::Plot { runs, title, output } => perf::plot(&runs, title.as_deref(), &output)?,
             Self::Shim { dir } => shim::main(&dir)?,
-            Self::Run { command } => run::main(&command)?,
+            Self::Run { gloo, command } => run::main(&command, gloo)?,
         }
         Ok(0)
     }

@@ -7,6 +7,9 @@
 //!
 //! PyTorch's wheels also open NCCL by its full path, which they search for along Python's module path. So
 //! the stubs lie where that search looks first.
+//!
+//! With `--gloo` the module path also gets a package that is nothing but an entry point. `import torch` runs it, and
+//! it has convoke's Python package take Gloo's place.
 
 use std::ffi::OsString;
 use std::fs::{DirBuilder, File};
@@ -26,14 +29,31 @@ use crate::error::{Error, Result, error};
 /// Where the stubs are, within the folder that goes on Python's module path.
 const STUBS: &str = "nccl/lib";
 
+/// The folder, within that one, which `--gloo` adds to the module path, and its files.
+const GLOO: &str = "gloo";
+const GLOO_FILES: [(&str, &str); 2] = [
+    ("convoke_gloo-0.dist-info/METADATA", "Metadata-Version: 2.1\nName: convoke-gloo\nVersion: 0\n"),
+    (
+        "convoke_gloo-0.dist-info/entry_points.txt",
+        "[torch.backends]\nconvoke-as-gloo = convoke.torch:_replace_gloo\n",
+    ),
+];
+
+/// PyTorch runs no entry point on import if this is set to anything but 1.
+const AUTOLOAD: &str = "TORCH_DEVICE_BACKEND_AUTOLOAD";
+
 /// Becomes the command, so that its signals and its exit status are its own. Returns only with an error.
-pub(super) fn main(command: &[OsString]) -> Result<()> {
+pub(super) fn main(command: &[OsString], gloo: bool) -> Result<()> {
     let (program, arguments) =
         command.split_first().ok_or_else(|| error!(InvalidArgument, "there is no command to run"))?;
-    let folder = provide_stubs(&library::find()?)?;
+    if gloo && env::var_os(AUTOLOAD).is_some_and(|value| value != "1") {
+        return Err(error!(InvalidArgument, "--gloo cannot reach PyTorch while {AUTOLOAD} is set: unset it"));
+    }
+    let folder = provide_files(&library::find()?)?;
     // The library comes first, ahead of any NCCL that is loaded by its full path.
     let preload = [SHARED].iter().chain(&ALIASES).map(|name| folder.join(STUBS).join(name).into()).collect();
-    let variables = [prepend("LD_PRELOAD", preload), prepend("PYTHONPATH", vec![folder.into()])];
+    let modules = gloo.then(|| folder.join(GLOO)).into_iter().chain([folder]).map(Into::into).collect();
+    let variables = [prepend("LD_PRELOAD", preload), prepend("PYTHONPATH", modules)];
     let cause = Command::new(program).args(arguments).envs(variables).exec();
     Err(error!(System, "cannot run {}: {cause}", program.display()))
 }
@@ -44,18 +64,22 @@ fn prepend(variable: &str, mut paths: Vec<OsString>) -> (&str, OsString) {
     (variable, paths.join(":".as_ref()))
 }
 
-/// Gives a folder whose [`STUBS`] has the stubs and a link to the library.
-fn provide_stubs(library: &Path) -> Result<PathBuf> {
+/// Gives a folder whose [`STUBS`] has the stubs and a link to the library, and whose [`GLOO`] has its files.
+fn provide_files(library: &Path) -> Result<PathBuf> {
     let mut header = [0; HEADER];
     File::open(library)
         .and_then(|mut file| file.read_exact(&mut header))
         .map_err(|cause| Error::system(format_args!("read {}", library.display()), cause))?;
     let stubs = ALIASES.map(|name| (name, Content::Bytes(stub(&header, name))));
-    let files: Vec<_> = [(SHARED, Content::Link(library.into()))].into_iter().chain(stubs).collect();
+    let libraries = [(SHARED, Content::Link(library.into()))].into_iter().chain(stubs);
+    let files: Vec<_> = libraries
+        .map(|(name, content)| (Path::new(STUBS).join(name), content))
+        .chain(GLOO_FILES.map(|(name, text)| (Path::new(GLOO).join(name), Content::Bytes(text.into()))))
+        .collect();
 
     let mut failures = Vec::new();
     for folder in folders(library) {
-        let put = |(name, content): &(&str, Content)| content.put(&folder.join(STUBS).join(name));
+        let put = |(name, content): &(PathBuf, Content)| content.put(&folder.join(name));
         match claim(&folder).and_then(|()| files.iter().try_for_each(put)) {
             Ok(()) => return Ok(folder),
             Err(failure) => failures.push(failure.to_string()),

@@ -71,6 +71,10 @@ impl Starting {
         .inspect(|_| self.health = None)
     }
 
+    pub fn health(&self) -> Option<Arc<Health>> {
+        self.health.clone()
+    }
+
     /// Waits for all of `ranks`, side by side.
     pub fn wait_for_all(mut ranks: Vec<Self>) -> Vec<Result<Option<Communicator>>> {
         let mut outcomes: Vec<_> = ranks.iter().map(|_| None).collect();

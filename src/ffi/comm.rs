@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::operator::Operators;
 use super::table::Table;
 use super::window::Windows;
+use crate::bootstrap::Policy;
 use crate::communicator::{Communicator, Starting};
 use crate::error::{Result, error};
 
@@ -80,6 +81,16 @@ impl Comm {
                 None => {}
             }
         }
+    }
+
+    /// Does not wait for start-up, so that the policy holds from the rank's first moment.
+    pub fn set_policy(&self, policy: Policy) -> Result<()> {
+        let starting = self.starting.lock().as_ref().and_then(Starting::health);
+        match starting {
+            Some(health) => health.set_policy(policy),
+            None => self.communicator()?.rank.health().set_policy(policy),
+        }
+        Ok(())
     }
 
     /// The outcome of start-up, if it comes within `patience`.

@@ -21,6 +21,7 @@ mod not_offered;
 mod operator;
 mod options;
 mod pointer;
+mod policy;
 #[cfg(feature = "programs")]
 mod program;
 mod queries;

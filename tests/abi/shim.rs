@@ -125,6 +125,21 @@ fn run_passes_on_arguments_and_other_preloads_as_they_are() {
 }
 
 #[test]
+fn run_offers_pytorch_an_entry_point_only_with_gloo() {
+    let folder = scratch();
+    let entry_points = |options: &[&str], autoload| {
+        let script = "IFS=:; for path in $PYTHONPATH; do cat $path/*.dist-info/entry_points.txt; done";
+        let mut command = Command::new(CONVOKE);
+        command.env("XDG_CACHE_HOME", folder.path()).env("TORCH_DEVICE_BACKEND_AUTOLOAD", autoload);
+        Process::run(command.env_remove("PYTHONPATH").arg("run").args(options).args(["sh", "-c", script]))
+            .output
+    };
+    assert!(entry_points(&["--gloo", "--"], "1").contains("[torch.backends]"));
+    assert!(!entry_points(&["--"], "1").contains("[torch.backends]"));
+    assert!(entry_points(&["--gloo", "--"], "0").contains("TORCH_DEVICE_BACKEND_AUTOLOAD"));
+}
+
+#[test]
 fn run_avoids_folders_that_cannot_be_preloaded_or_that_others_can_write() {
     let folder = tempfile::tempdir().unwrap();
     let stubs_with = |cache: &Path| {

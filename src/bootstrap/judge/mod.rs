@@ -16,6 +16,7 @@ use self::roll_call::RollCall;
 use self::waits::Waits;
 use super::group::Group;
 use super::message::{Departure, Fate, News, State};
+use super::policy::{Policy, Waiters};
 use super::report;
 use crate::call::{Call, Collective, Descriptor};
 use crate::error::{Error, error};
@@ -74,6 +75,8 @@ pub(crate) enum Need {
 pub(super) struct Judge {
     group: Arc<Group>,
     timeout: Option<Duration>,
+    policy: Policy,
+    waiters: Waiters,
     actions: VecDeque<Action>,
     failed: bool,
     left: bool,
@@ -81,7 +84,7 @@ pub(super) struct Judge {
     gone: BTreeMap<usize, (Fate, Instant)>,
     /// Those that the neighbours have not been told of, in the order heard.
     untold: Vec<(usize, Fate)>,
-    /// The first rank that went without a goodbye.
+    /// The first rank that went without a goodbye, unless the policy takes that for a departure.
     dead: Option<usize>,
     /// From when a failed rank should abandon its call.
     abandon: Option<Instant>,
@@ -96,6 +99,8 @@ pub(super) struct Judge {
     state: State,
     /// A start-up wait has reached its deadline.
     overdue: bool,
+    /// When a caller's own deadline passed, and its length.
+    expired: Option<(Instant, Duration)>,
     roll_call: Option<RollCall>,
 }
 
@@ -104,6 +109,8 @@ impl Judge {
         Self {
             group,
             timeout,
+            policy: Policy::default(),
+            waiters: Waiters::default(),
             actions: VecDeque::new(),
             failed: false,
             left: false,
@@ -117,6 +124,7 @@ impl Judge {
             calls: BTreeMap::new(),
             state: State::default(),
             overdue: false,
+            expired: None,
             roll_call: None,
         }
     }
@@ -140,7 +148,9 @@ impl Judge {
         starting: Vec<usize>,
         last_call: Option<Descriptor>,
     ) {
-        self.waits.update(now, waits);
+        let (all_count, alone) = (!self.policy.caller_waits, self.gone.len() + 1 == self.group.peers.len());
+        let counts = |(peer, wait): &(usize, Wait)| all_count || self.waiters.need(*peer, wait.call, alone);
+        self.waits.update(now, waits.filter(counts));
         // A thread that waits for a start-up step is not in its last call.
         let last_call = last_call.filter(|_| starting.is_empty());
         let call = self.waits.live().next().map(|(_, wait)| wait.call).or(last_call);
@@ -204,6 +214,18 @@ impl Judge {
         self.overdue = true;
     }
 
+    pub fn expire(&mut self, now: Instant, timeout: Duration) {
+        self.expired.get_or_insert((now, timeout));
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy;
+    }
+
+    pub fn note_waiter(&mut self, peer: Option<usize>, begins: bool) {
+        self.waiters.change(peer, begins);
+    }
+
     fn is_judging(&self) -> bool {
         !self.failed && !self.left
     }
@@ -230,8 +252,9 @@ impl Judge {
             self.abandon = self.abandon.into_iter().chain(abandon).min();
         }
         let fate = self.gone.get(&rank).map_or(fate, |&(first, _)| first);
+        let has_departed = matches!(fate, Fate::Left(_)) || fate == Fate::Died && self.policy.defers_deaths;
         // A neighbour's parcels may trail the news that others pass on, but not its own goodbye.
-        if matches!(fate, Fate::Left(_)) && (from == rank || is_new && !self.group.is_neighbour(rank)) {
+        if has_departed && (from == rank || is_new && !self.group.is_neighbour(rank)) {
             self.actions.push_back(Action::Drained(rank, report::loss(&self.group, rank, fate, None)));
         }
         if !is_new {
@@ -241,8 +264,10 @@ impl Judge {
         self.actions.push_back(Action::Record(rank, fate));
         self.untold.push((rank, fate));
         self.waits.doubt(rank);
-        if !matches!(fate, Fate::Left(_)) {
+        if !has_departed {
             self.dead.get_or_insert(rank);
+        }
+        if !matches!(fate, Fate::Left(_)) {
             self.tell_gone();
         }
     }

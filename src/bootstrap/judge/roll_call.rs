@@ -11,8 +11,11 @@ use crate::bootstrap::message::{News, State};
 use crate::bootstrap::report::Stall;
 use crate::error::error;
 
-/// The age at which a wait without a deadline is worth a warning.
+/// The age at which a wait is worth a warning.
 const WARNING: Duration = Duration::from_secs(60);
+
+/// How long after a caller's deadline the question is asked. A very short wait needs that to show in the answers.
+const SETTLE: Duration = Duration::from_millis(100);
 
 /// How long ranks have to answer.
 const ANSWERS: Duration = Duration::from_millis(500);
@@ -41,8 +44,10 @@ impl Judge {
         if self.roll_call.as_ref().is_some_and(|roll_call| now - roll_call.since >= ANSWERS) {
             self.conclude();
         }
-        let due = self.is_past_deadline()
-            || self.timeout.is_none() && self.waits.any_unreported_older_than(WARNING);
+        let due = self.overdue
+            || self.missed_timeout().is_some()
+            || self.expired.is_some_and(|(since, _)| now - since >= SETTLE)
+            || self.waits.any_unreported_older_than(WARNING);
         if due && self.is_judging() && self.fresh_caller(now).is_none() {
             let caller = self.group.rank;
             self.roll_call = Some(RollCall { caller, since: now, role: Role::Caller(BTreeMap::new()) });
@@ -96,18 +101,22 @@ impl Judge {
                 "{}",
                 stall.describe("by the deadline for start-up (CONVOKE_TIMEOUT)")
             ));
-        } else if let Some(timeout) = self.timeout.filter(|_| self.is_past_deadline()) {
+        } else if let Some((_, timeout)) = self.expired {
+            let when = format!("after {} s", timeout.as_secs_f64());
+            self.fail(error!(Timeout, "a timeout has passed: {}", stall.describe(&when)));
+        } else if let Some(timeout) = self.missed_timeout() {
             let when = format!("after {} s (CONVOKE_TIMEOUT)", timeout.as_secs_f64());
             self.fail(error!(Timeout, "{}", stall.describe(&when)));
         } else if self.waits.any_unreported_older_than(WARNING) {
-            let when = format!("after {} s; waiting on, as CONVOKE_TIMEOUT is not set", WARNING.as_secs());
+            let when = format!("after {} s; still waiting", WARNING.as_secs());
             self.actions.push_back(Action::Warn(stall.describe(&when)));
             self.waits.mark_reported();
         }
     }
 
-    fn is_past_deadline(&self) -> bool {
-        self.overdue || self.timeout.is_some_and(|timeout| self.waits.any_older_than(timeout))
+    /// The communicator's own timeout, if it applies and a wait has lasted that long.
+    fn missed_timeout(&self) -> Option<Duration> {
+        self.timeout.filter(|&timeout| !self.policy.caller_waits && self.waits.any_older_than(timeout))
     }
 
     fn fresh_caller(&self, now: Instant) -> Option<usize> {

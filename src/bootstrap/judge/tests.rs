@@ -10,6 +10,8 @@ use crate::bootstrap::tests::{all_reduce, assert_says, seeded};
 use crate::error::ErrorKind;
 use crate::number::DataType;
 
+const CALLER_WAITS: Policy = Policy { defers_deaths: false, caller_waits: true };
+
 struct Job {
     now: Instant,
     ranks: Vec<Rank>,
@@ -42,6 +44,10 @@ fn groups(hosts: &[u64]) -> Vec<Group> {
     (0..hosts.len()).map(|rank| Group::new(rank, Secret::PUBLIC, &cards)).collect()
 }
 
+fn receive() -> Descriptor {
+    Call::new(Collective::Transfer, 9, DataType::ALL[0]).descriptor(0)
+}
+
 impl Job {
     fn new(hosts: u64, each: u64, timeout: Option<u64>) -> Self {
         let now = Instant::now();
@@ -52,6 +58,11 @@ impl Job {
         let hosts: Vec<_> = (0..hosts * each).map(|rank| rank / each).collect();
         let ranks = groups(&hosts).into_iter().map(rank).collect();
         Self { now, ranks, in_flight: Vec::new(), sent: 0, warnings: Vec::new() }
+    }
+
+    fn with(mut self, policy: Policy) -> Self {
+        self.ranks.iter_mut().for_each(|rank| rank.judge.set_policy(policy));
+        self
     }
 
     fn wait(&mut self, rank: usize, peer: usize, call: Descriptor) {
@@ -228,12 +239,60 @@ fn a_stopped_rank_is_named_with_few_messages_when_all_time_out_together() {
 }
 
 #[test]
-fn without_a_deadline_a_stall_is_one_warning() {
-    let mut job = Job::new(2, 2, None);
-    job.stall(2);
-    assert!(job.run(59_000).warnings.is_empty());
-    job.run(70_000).assert_healthy();
-    assert!(matches!(&job.warnings[..], [text] if text.starts_with("rank 2 has not")), "{:?}", job.warnings);
+fn a_stall_is_one_warning_with_or_without_a_deadline() {
+    for timeout in [None, Some(1800)] {
+        let mut job = Job::new(2, 2, timeout);
+        job.stall(2);
+        assert!(job.run(59_000).warnings.is_empty());
+        job.run(70_000).assert_healthy();
+        let warnings = &job.warnings;
+        assert!(matches!(&warnings[..], [text] if text.starts_with("rank 2 has not")), "{warnings:?}");
+    }
+}
+
+#[test]
+fn a_deferred_death_is_an_error_only_for_a_call_that_needs_the_rank() {
+    let mut job = Job::new(1, 3, None).with(Policy { defers_deaths: true, caller_waits: false });
+    job.kill(2);
+    job.wait(0, 1, all_reduce(1, 0));
+    job.run(5000).assert_healthy();
+    job.wait(1, 2, all_reduce(1, 0));
+    job.run(70).assert_failed(ErrorKind::Remote, &["rank 2", "died"]);
+    assert!(job.ranks[0].abandoned);
+}
+
+#[test]
+fn a_callers_deadline_replaces_the_communicators() {
+    let mut job = Job::new(2, 2, Some(1)).with(CALLER_WAITS);
+    job.stall(3);
+    job.run(5000).assert_healthy();
+    job.ranks[1].judge.expire(job.now, Duration::from_millis(4500));
+    job.run(200).assert_failed(ErrorKind::Timeout, &["rank 3 has not arrived after 4.5 s"]);
+}
+
+#[test]
+fn a_receive_counts_only_while_somebody_waits_for_it() {
+    let mut job = Job::new(1, 3, None).with(CALLER_WAITS);
+    job.wait(0, 1, receive());
+    assert!(job.run(61_000).warnings.is_empty());
+    job.ranks[0].judge.note_waiter(Some(1), true);
+    assert_eq!(job.run(61_000).warnings.len(), 1);
+    job.ranks[0].judge.note_waiter(Some(1), false);
+    job.ranks[1].judge.leave(Departure::Exited);
+    job.run(1000).assert_healthy();
+    job.ranks[0].judge.note_waiter(Some(1), true);
+    job.run(200).assert_failed(ErrorKind::Remote, &["rank 1", "exited"]);
+}
+
+#[test]
+fn a_receive_from_any_rank_fails_once_all_have_gone() {
+    let mut job = Job::new(1, 3, None).with(CALLER_WAITS);
+    job.wait(0, 1, receive());
+    job.ranks[0].judge.note_waiter(None, true);
+    job.ranks[1].judge.leave(Departure::Exited);
+    job.run(1000).assert_healthy();
+    job.ranks[2].judge.leave(Departure::Exited);
+    job.run(200).assert_failed(ErrorKind::Remote, &["rank 1", "exited"]);
 }
 
 proptest! {

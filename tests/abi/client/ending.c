@@ -58,6 +58,27 @@ ON_EVERY_RANK(a_destroy_in_a_group_waits_for_the_groups_calls) {
     me->comm = NULL;
 }
 
+ON_EVERY_RANK(a_callers_deadline_names_the_rank_that_it_waited_for) {
+    FAILS(convokeCommSetPolicy(me->comm, 4), ncclInvalidArgument, "flags is 4");
+    FAILS(convokeCommAwait(me->comm, RANKS, 1), ncclInvalidArgument, "no rank 3");
+    OK(convokeCommSetPolicy(me->comm, CONVOKE_DEFER_DEATHS | CONVOKE_CALLER_WAITS));
+    meet();
+    if (me->rank == 0) {
+        convokeRequest_t request;
+        OK(ncclGroupStart());
+        OK(ncclRecv(upload(me->stream, INTS(0)), 1, ncclInt, 2, me->comm, me->stream));
+        OK(convokeGroupEndAsync(&request));
+        OK(convokeCommAwait(me->comm, 2, 1));
+        OK(convokeCommExpire(me->comm, 1500));
+        check_cut_short(me, request);
+    }
+    while (state_of(me->comm) == ncclSuccess) usleep(1000);
+    CHECK(strstr(ncclGetLastError(me->comm), "after 1.5 s"));
+    /* A kernel may not have begun its wait when the question is asked. */
+    CHECK(on_gpu() || strstr(ncclGetLastError(me->comm), "rank 2 has not arrived"));
+    meet();
+}
+
 static void *destroy(void *comm) {
     ncclResult_t result = ncclCommDestroy(comm);
     CHECK(result == ncclSuccess || result == ncclInvalidArgument);
