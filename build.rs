@@ -2,7 +2,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `CONVOKE_GPU_ARCHS` | The targets: a comma list such as `gfx1030,cuda`, or `none`. |
+//! | `CONVOKE_GPU_ARCHS` | The targets: a comma list such as `gfx1030,gfx11-generic,cuda`, or `none`. |
 //! | `CONVOKE_KERNEL_CACHE` | A folder in which builds share compiled kernels. |
 //!
 //! Tests find the results in the folder `env!("CONVOKE_CODE_DIR")`, as `gfx1030.hsaco`, `cuda.ptx`
@@ -10,10 +10,16 @@
 
 #![allow(clippy::disallowed_methods, reason = "a build script's threads are not the library's")]
 
+#[path = "src/device/gpu/info/architecture.rs"]
+mod architecture;
 #[path = "build/cache.rs"]
 mod cache;
 #[path = "build/compiler.rs"]
 mod compiler;
+#[path = "build/ptx.rs"]
+mod ptx;
+#[path = "build/rdna2.rs"]
+mod rdna2;
 #[path = "build/target.rs"]
 mod target;
 
@@ -65,7 +71,14 @@ fn embed_kernels() -> Result<()> {
     let selection = Selection::from_env()?;
     let compilers = if selection.targets.is_empty() { Vec::new() } else { Compiler::find_all() };
     let jobs = assign(&selection, &compilers, &out)?;
-    compile(&jobs, &folder)?;
+    let original = jobs.iter().find(|job| job.target.name() == rdna2::ORIGINAL);
+    let (copies, compiled): (Vec<_>, Vec<_>) =
+        jobs.iter().partition(|job| original.is_some() && rdna2::is_copy(job.target.name()));
+    compile(&compiled, &folder)?;
+    if let Some(original) = original {
+        let path = |job: &Job| folder.join(job.target.file_name());
+        copies.iter().try_for_each(|copy| rdna2::copy(&path(original), copy.target.name(), &path(copy)))?;
+    }
     fs::write(out.join("code.rs"), listing(&jobs))?;
     Ok(())
 }
@@ -75,7 +88,7 @@ struct Job<'a> {
     compiler: &'a Compiler,
 }
 
-/// Gives each target the first compiler that can build it, and warns of those that get none.
+/// Gives each target the first compiler that can build it, and warns of a vendor that gets none.
 fn assign<'a>(selection: &'a Selection, compilers: &'a [Compiler], scratch: &Path) -> Result<Vec<Job<'a>>> {
     let compiler_for = |target: &Target| compilers.iter().find(|c| c.supports(target, scratch));
     let mut jobs = Vec::new();
@@ -87,17 +100,20 @@ fn assign<'a>(selection: &'a Selection, compilers: &'a [Compiler], scratch: &Pat
         }
     }
 
-    let amd: Vec<_> = missing.iter().filter(|t| **t != &Target::Cuda).map(|t| t.name()).collect();
-    if !amd.is_empty() {
-        let names = amd.join(", ");
-        // A compiler that builds for one AMD card and not for another does not know the name.
-        if selection.is_explicit
-            && let Some(compiler) = compiler_for(&Target::Amd("gfx1030".into()))
-        {
-            let setting = target::SETTING;
-            return Err(format!("{setting} names {names}, which {compiler} does not know").into());
+    if let Some(first) = missing.iter().find(|target| **target != &Target::Cuda).map(|target| target.name()) {
+        // A compiler that builds for one AMD card and not for another is too old for it. A default build
+        // leaves such a card out quietly: its owner learns at start-up which compiler it takes.
+        match compiler_for(&Target::Amd(rdna2::ORIGINAL.into())) {
+            None => warn_of_missing("AMD GPUs", &architecture::compiler_for(first)),
+            Some(compiler) if selection.is_explicit => {
+                let (setting, remedy) = (target::SETTING, architecture::compiler_for(first));
+                return Err(format!(
+                    "{setting} names {first}, which {compiler} cannot build. Install {remedy}"
+                )
+                .into());
+            }
+            Some(_) => {}
         }
-        warn_of_missing(&names, "clang and lld, 19 or later (clang-19, lld-19), or a recent ROCm");
     }
     if missing.contains(&&Target::Cuda) {
         warn_of_missing("NVIDIA GPUs", "clang 19 or later (clang-19), or the CUDA toolkit");
@@ -115,7 +131,7 @@ fn warn_of_missing(gpus: &str, packages: &str) {
 }
 
 /// Runs the jobs, as many at once as cargo allows.
-fn compile(jobs: &[Job], folder: &Path) -> Result<()> {
+fn compile(jobs: &[&Job], folder: &Path) -> Result<()> {
     if jobs.is_empty() {
         return Ok(());
     }

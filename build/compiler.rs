@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fmt, fs};
 
-use crate::Result;
+use crate::architecture::{OLDEST_CLANG, first_clang};
 use crate::target::{Target, code_object_version};
+use crate::{Result, ptx};
 
-const OLDEST_CLANG: u32 = 19;
-const NEWEST_CLANG: u32 = 25;
+const NEWEST_CLANG: u32 = 30;
 /// Volta brought the memory model that the kernels rely on.
 const OLDEST_SM: u32 = 70;
 
@@ -18,7 +18,7 @@ const CLANG_FLAGS: &str = "-std=c++17 -O3 --cuda-device-only -nogpuinc -nogpulib
                            -ffp-contract=off -fno-gpu-flush-denormals-to-zero";
 const CLANG_AMD_FLAGS: &str = "-x hip --no-gpu-bundle-output \
                                -fhip-fp32-correctly-rounded-divide-sqrt";
-const CLANG_NVIDIA_FLAGS: &str = "-x cuda -S --cuda-feature=+ptx78 -Wno-unknown-cuda-version";
+const CLANG_NVIDIA_FLAGS: &str = "-x cuda -S -Wno-unknown-cuda-version";
 const NVCC_FLAGS: &str = "-x cu -ptx -std=c++17 -O3 -fmad=false -ftz=false -prec-div=true \
                           -Wno-deprecated-gpu-targets";
 
@@ -30,8 +30,8 @@ pub struct Compiler {
 }
 
 enum Kind {
-    Clang,
-    RocmClang,
+    Clang { major: u32 },
+    RocmClang { major: u32 },
     Nvcc { oldest_sm: u32 },
 }
 
@@ -42,15 +42,17 @@ impl Compiler {
         let clangs = numbered.chain(["clang".into()]).filter_map(|name| Self::clang(name.into()));
         let rocm = locations("amdclang", ["ROCM_PATH", "HIP_PATH"], "/opt/rocm", "llvm/bin/clang");
         let nvcc = locations("nvcc", ["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda", "bin/nvcc");
-        clangs
-            .chain(rocm.filter_map(|program| Self::new(program, Kind::RocmClang)))
-            .chain(nvcc.filter_map(Self::nvcc))
-            .collect()
+        clangs.chain(rocm.filter_map(Self::rocm_clang)).chain(nvcc.filter_map(Self::nvcc)).collect()
     }
 
     fn clang(program: PathBuf) -> Option<Self> {
-        let major: u32 = ask(&program, "-dumpversion")?.split('.').next()?.parse().ok()?;
-        if major < OLDEST_CLANG { None } else { Self::new(program, Kind::Clang) }
+        let major = major_version(&program).filter(|&major| major >= OLDEST_CLANG)?;
+        Self::new(program, Kind::Clang { major })
+    }
+
+    fn rocm_clang(program: PathBuf) -> Option<Self> {
+        let major = major_version(&program)?;
+        Self::new(program, Kind::RocmClang { major })
     }
 
     fn nvcc(program: PathBuf) -> Option<Self> {
@@ -78,6 +80,31 @@ impl Compiler {
     pub fn compile(&self, target: &Target, source: &Path, output: &Path) -> Result<()> {
         let name = target.name();
         let flags = self.flags(target).ok_or_else(|| format!("{self} cannot build for {name}"))?;
+        self.run(&flags, source, output)?;
+        match self.kind {
+            Kind::Nvcc { oldest_sm } => self.suit_older_drivers(output, oldest_sm),
+            Kind::Clang { .. } | Kind::RocmClang { .. } => Ok(()),
+        }
+    }
+
+    /// Restamps the PTX in the file `path`. nvcc's assembler refuses whatever is newer than a module's stamp.
+    fn suit_older_drivers(&self, path: &Path, sm: u32) -> Result<()> {
+        let (restamped, cubin) = (path.with_extension("old.ptx"), path.with_extension("cubin"));
+        fs::write(&restamped, ptx::restamp(&fs::read_to_string(path)?))?;
+        let flags = format!("-cubin -arch=sm_{sm} -Xptxas -O0 -Wno-deprecated-gpu-targets");
+        if let Err(error) = self.run(&flags, &restamped, &cubin) {
+            let why = error.to_string().lines().nth(1).unwrap_or_default().to_owned();
+            println!(
+                "cargo::warning=the kernels will need a driver as new as {self}, unless they are built \
+                 with clang {OLDEST_CLANG} or later: {why}"
+            );
+            return Ok(fs::remove_file(restamped)?);
+        }
+        fs::remove_file(cubin)?;
+        Ok(fs::rename(restamped, path)?)
+    }
+
+    fn run(&self, flags: &str, source: &Path, output: &Path) -> Result<()> {
         let outcome = Command::new(&self.program)
             .args(flags.split(' '))
             .args([source, Path::new("-o"), output])
@@ -92,22 +119,30 @@ impl Compiler {
 
     /// All but the sources that decides what [`Self::compile`] writes.
     pub fn recipe(&self, target: &Target) -> String {
-        format!("{}{}", self.version, self.flags(target).unwrap_or_default())
+        let afterwards = if matches!(self.kind, Kind::Nvcc { .. }) { include_str!("ptx.rs") } else { "" };
+        format!("{}{}{afterwards}", self.version, self.flags(target).unwrap_or_default())
     }
 
     fn flags(&self, target: &Target) -> Option<String> {
         match (&self.kind, target) {
-            (Kind::Clang | Kind::RocmClang, Target::Amd(name)) => Some(format!(
+            // A release may take the name of an architecture before it builds right code for it.
+            (Kind::Clang { major } | Kind::RocmClang { major }, Target::Amd(name))
+                if first_clang(name).is_some_and(|first| first > OLDEST_CLANG.max(*major)) =>
+            {
+                None
+            }
+            (Kind::Clang { .. } | Kind::RocmClang { .. }, Target::Amd(name)) => Some(format!(
                 "{CLANG_FLAGS} {CLANG_AMD_FLAGS} --offload-arch={name} -mcode-object-version={}",
                 code_object_version(name)
             )),
-            (Kind::Clang, Target::Cuda) => {
-                Some(format!("{CLANG_FLAGS} {CLANG_NVIDIA_FLAGS} --cuda-gpu-arch=sm_{OLDEST_SM}"))
-            }
+            (Kind::Clang { .. }, Target::Cuda) => Some(format!(
+                "{CLANG_FLAGS} {CLANG_NVIDIA_FLAGS} --cuda-gpu-arch=sm_{OLDEST_SM} --cuda-feature=+ptx{}",
+                ptx::VERSION.replace('.', "")
+            )),
             (Kind::Nvcc { oldest_sm }, Target::Cuda) => {
                 Some(format!("{NVCC_FLAGS} -arch=compute_{oldest_sm}"))
             }
-            (Kind::RocmClang, Target::Cuda) | (Kind::Nvcc { .. }, Target::Amd(_)) => None,
+            (Kind::RocmClang { .. }, Target::Cuda) | (Kind::Nvcc { .. }, Target::Amd(_)) => None,
         }
     }
 }
@@ -130,6 +165,10 @@ fn locations(
     named
         .map(move |root| Path::new(&root).join(within_root))
         .chain([name.into(), Path::new(usual_root).join(within_root)])
+}
+
+fn major_version(clang: &Path) -> Option<u32> {
+    ask(clang, "-dumpversion")?.split('.').next()?.parse().ok()
 }
 
 /// What `program` prints when given `flag`, if it runs.

@@ -3,11 +3,15 @@
 use std::env;
 
 use crate::Result;
+use crate::architecture::covered_by;
 
 pub const SETTING: &str = "CONVOKE_GPU_ARCHS";
 
-const DEFAULT: &str = "cuda,gfx1030,gfx1031,gfx1032,gfx1033,gfx1034,gfx1035,gfx1036,\
-                       gfx1100,gfx1101,gfx1102,gfx1151,gfx1200,gfx1201,gfx908,gfx90a,gfx942";
+/// RCCL's targets and those of AMD's wheels, with the rest of RDNA2.
+const DEFAULT: &str = "cuda,gfx906,gfx908,gfx90a,gfx942,gfx950,\
+                       gfx1030,gfx1031,gfx1032,gfx1033,gfx1034,gfx1035,gfx1036,\
+                       gfx1100,gfx1101,gfx1102,gfx1103,gfx1150,gfx1151,gfx1152,gfx1153,\
+                       gfx1200,gfx1201,gfx1250";
 
 pub struct Selection {
     pub targets: Vec<Target>,
@@ -39,7 +43,7 @@ impl Selection {
 pub enum Target {
     /// Every NVIDIA GPU from Volta on: the driver compiles our PTX for the card.
     Cuda,
-    /// One AMD architecture, such as `gfx1030`.
+    /// One AMD architecture, such as `gfx1030`, or a generic target, such as `gfx10-3-generic`.
     Amd(String),
 }
 
@@ -51,12 +55,13 @@ impl Target {
         };
         if name == "cuda" {
             Ok(Self::Cuda)
-        } else if name.strip_prefix("gfx").is_some_and(is_model) {
+        } else if name.strip_prefix("gfx").is_some_and(is_model) || !covered_by(name).is_empty() {
             Ok(Self::Amd(name.to_owned()))
         } else {
             Err(format!(
                 "{SETTING} has `{name}`: give a comma list of AMD architectures (such as gfx1030, \
-                 without features) and `cuda` (every NVIDIA GPU), or `none` alone"
+                 without features), generic targets (such as gfx10-3-generic) and `cuda` (every NVIDIA \
+                 GPU), or `none` alone"
             )
             .into())
         }
@@ -80,8 +85,11 @@ impl Target {
 /// The code object version that the oldest HIP for `architecture` loads.
 ///
 /// Version 4 loads from ROCm 4.1 on, and is the newest that early HIP 5 takes. Cards that came
-/// after version 5 was in use get that.
+/// after version 5 was in use get that. Generic targets exist only in version 6.
 pub fn code_object_version(architecture: &str) -> u32 {
+    if !covered_by(architecture).is_empty() {
+        return 6;
+    }
     let is_old = ["gfx8", "gfx90", "gfx10", "gfx110"].iter().any(|f| architecture.starts_with(f));
     if is_old { 4 } else { 5 }
 }

@@ -10,8 +10,8 @@ use std::{env, fs};
 use convoke::{Communicator, Device, Stream, Transport};
 
 use crate::fake_driver::FakeDriver;
-use crate::support::{Process, in_child, report, skip, tools};
-use crate::warnings;
+use crate::support::{Process, in_child, report, role, skip, this_test, tools};
+use crate::{needs_code, warnings};
 
 const CARDS: [Device; 2] = [Device::Hip(0), Device::Hip(1)];
 /// Where Debian 12 has HIP 5.2.3.
@@ -78,6 +78,45 @@ fn the_doctor_shows_both_cards_and_the_link_that_failed() {
         assert!(ended.output.contains(fact), "no {fact:?}: {ended}");
     }
     assert!(ended.status.code() == Some(1) && !ended.output.contains("All-reduce: correct"), "{ended}");
+}
+
+/// The build makes these code objects from that of gfx1030. The runtime refuses one that is not the card's own.
+#[test]
+fn each_rdna2_card_takes_its_copy_of_the_code() {
+    let Some(driver) = FakeDriver::new() else { return };
+    if (1..=6).any(|step| needs_code(&format!("gfx103{step}")).is_none()) {
+        return;
+    }
+    if role().is_some() {
+        return CARDS[0].memory().map(drop).unwrap();
+    }
+    for step in 1..=6 {
+        let mut child = this_test("card");
+        Process::run(driver.prepare(&mut child).env("HSA_OVERRIDE_GFX_VERSION", format!("10.3.{step}")))
+            .success();
+    }
+}
+
+#[test]
+fn rocm_path_and_hip_path_win_over_the_systems_hip() {
+    let Some(prefix) = tools::hip6() else { return };
+    if !Path::new(HIP_5).exists() {
+        return skip(format_args!("{HIP_5} is missing"));
+    }
+    // With no GPU to be seen, the error names the copy that was asked.
+    if role().is_some() {
+        return println!("{}", Stream::new(CARDS[0]).unwrap_err());
+    }
+    let asked = |variable| {
+        let mut child = this_test("asker");
+        child.env_remove("ROCM_PATH").env_remove("HIP_PATH").env_remove("LD_LIBRARY_PATH");
+        Process::run(child.env("HIP_VISIBLE_DEVICES", "-1").envs(variable)).success()
+    };
+    assert!(asked(None).contains("libamdhip64.so.5) finds no GPU"));
+    for name in ["ROCM_PATH", "HIP_PATH"] {
+        let output = asked(Some((name, &prefix)));
+        assert!(output.contains(&format!("({}/lib/libamdhip64.so.6)", prefix.display())), "{output}");
+    }
 }
 
 #[test]

@@ -1,9 +1,12 @@
 //! What can be known of a GPU without opening it, and which embedded code suits it.
 
+mod architecture;
+
 use std::ffi::c_int;
 
 use serde::{Deserialize, Serialize};
 
+use self::architecture::{OLDEST_CLANG, compiler_for, covered_by};
 use super::runtime::{Runtime, Vendor};
 use super::table::{Outcome, call, text};
 use crate::error::{Result, error};
@@ -14,6 +17,8 @@ pub(super) mod code {
 
 /// The oldest NVIDIA architecture with the memory model that the kernels rely on.
 const OLDEST_SM: u32 = 70;
+/// The first HIP that loads the code of a generic target.
+const GENERIC_CODE_FROM: (c_int, c_int) = (6, 4);
 
 /// A GPU, in terms that mean the same in every process of its host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +35,8 @@ pub(crate) struct Info {
     pub queues: u32,
     /// Whether all of its memory is visible on the PCIe bus.
     pub large_bar: bool,
+    /// The major and minor version of its runtime.
+    release: (c_int, c_int),
 }
 
 /// Names a GPU whatever list of devices a process sees. Neither half would do alone: the partitions of
@@ -65,12 +72,13 @@ impl Info {
             max_threads: max_threads.max(1) as u32,
             queues,
             large_bar,
+            release: call!(runtime, release())?,
         })
     }
 
     /// The embedded code for this GPU, or an error that says how to get some.
     pub fn code(&self) -> Result<&'static [u8]> {
-        select(self.vendor, &self.architecture, code::PTX, code::AMD)
+        select(self.vendor, self.release, &self.architecture, code::PTX, code::AMD)
     }
 }
 
@@ -97,6 +105,7 @@ pub(super) fn queues_from(variable: &str, unset: u32) -> u32 {
 
 fn select<'a>(
     vendor: Vendor,
+    release: (c_int, c_int),
     wanted: &str,
     ptx: Option<&'a [u8]>,
     amd: &[(&str, &'a [u8])],
@@ -105,10 +114,21 @@ fn select<'a>(
         Vendor::Cuda if wanted.trim_start_matches("sm_").parse().is_ok_and(|sm: u32| sm < OLDEST_SM) => {
             return Err(error!(Device, "this GPU is an {wanted}; convoke needs sm_{OLDEST_SM} or later"));
         }
-        Vendor::Cuda => (ptx, "cuda", "clang 19 or later, or the CUDA toolkit"),
+        Vendor::Cuda => (ptx, "cuda", format!("clang {OLDEST_CLANG} or later, or the CUDA toolkit")),
         Vendor::Hip => {
-            let code = amd.iter().find(|(name, _)| *name == wanted).map(|(_, code)| *code);
-            (code, wanted, "clang and lld 19 or later, or ROCm")
+            let exact = amd.iter().find(|(name, _)| *name == wanted);
+            let generic = amd.iter().find(|(name, _)| covered_by(name).contains(&wanted));
+            if let (None, Some((name, _))) = (exact, generic)
+                && release < GENERIC_CODE_FROM
+            {
+                let ((major, minor), (first_major, first_minor)) = (release, GENERIC_CODE_FROM);
+                return Err(error!(
+                    Device,
+                    "convoke's code for {wanted} is {name}, which HIP {major}.{minor} cannot load. Use ROCm \
+                     {first_major}.{first_minor} or later, or build convoke again with CONVOKE_GPU_ARCHS={wanted}"
+                ));
+            }
+            (exact.or(generic).map(|(_, code)| *code), wanted, compiler_for(wanted))
         }
     };
     code.ok_or_else(|| {
@@ -133,24 +153,61 @@ mod tests {
 
     #[test]
     fn each_architecture_gets_its_own_code() {
-        assert_eq!(select(Vendor::Hip, "gfx90a", None, AMD).unwrap(), b"aldebaran");
-        assert_eq!(select(Vendor::Cuda, "sm_120", Some(b"ptx"), AMD).unwrap(), b"ptx");
+        assert_eq!(select(Vendor::Hip, (6, 3), "gfx90a", None, AMD).unwrap(), b"aldebaran");
+        assert_eq!(select(Vendor::Cuda, (12, 0), "sm_120", Some(b"ptx"), AMD).unwrap(), b"ptx");
     }
 
     #[test]
     fn a_missing_architecture_is_named_with_the_setting() {
-        let text = select(Vendor::Hip, "gfx103", None, AMD).unwrap_err().to_string();
+        let text = select(Vendor::Hip, (6, 3), "gfx103", None, AMD).unwrap_err().to_string();
         assert!(text.ends_with("CONVOKE_GPU_ARCHS=gfx103") && text.contains("gfx1030, gfx90a"), "{text}");
     }
 
     #[test]
+    fn a_missing_architecture_is_named_with_a_compiler_that_has_it() {
+        for (wanted, compiler) in [
+            ("gfx906", "lld 19 or later"),
+            ("gfx1152", "lld 19 or later"),
+            ("gfx950", "lld 20 or later"),
+            ("gfx1153", "lld 20 or later"),
+            ("gfx1250", "lld 22 or later"),
+            ("gfx1900", "that knows gfx1900"),
+        ] {
+            let text = select(Vendor::Hip, (7, 0), wanted, None, AMD).unwrap_err().to_string();
+            assert!(text.contains(compiler), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_generic_target_serves_the_cards_that_it_covers_and_that_have_no_code_of_their_own() {
+        let amd: &[(&str, &[u8])] = &[("gfx9-generic", b"9"), ("gfx11-generic", b"11"), ("gfx1100", b"own")];
+        let code = |wanted| select(Vendor::Hip, (6, 4), wanted, None, amd).ok();
+        assert_eq!(code("gfx906").unwrap(), b"9");
+        assert_eq!(code("gfx1151").unwrap(), b"11");
+        assert_eq!(code("gfx1100").unwrap(), b"own");
+        assert_eq!([code("gfx908"), code("gfx90a"), code("gfx1030")], [None; 3]);
+    }
+
+    #[test]
+    fn a_runtime_that_is_too_old_for_a_generic_target_is_named() {
+        let amd: &[(&str, &[u8])] = &[("gfx10-3-generic", b"navi")];
+        let text = select(Vendor::Hip, (6, 3), "gfx1031", None, amd).unwrap_err().to_string();
+        assert!(text.contains("Use ROCm 6.4") && text.ends_with("CONVOKE_GPU_ARCHS=gfx1031"), "{text}");
+    }
+
+    #[test]
     fn a_build_without_code_says_what_to_install() {
-        let text = select(Vendor::Cuda, "sm_90", None, &[]).unwrap_err().to_string();
+        let text = select(Vendor::Cuda, (12, 0), "sm_90", None, &[]).unwrap_err().to_string();
         assert!(text.contains("no GPU code at all") && text.contains("Install clang"), "{text}");
     }
 
     #[test]
     fn a_gpu_older_than_the_ptx_is_refused() {
-        assert!(select(Vendor::Cuda, "sm_61", Some(b"ptx"), AMD).unwrap_err().to_string().contains("sm_70"));
+        assert!(
+            select(Vendor::Cuda, (12, 0), "sm_61", Some(b"ptx"), AMD)
+                .unwrap_err()
+                .to_string()
+                .contains("sm_70")
+        );
     }
 }

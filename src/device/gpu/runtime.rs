@@ -164,7 +164,11 @@ fn load(vendor: Vendor) -> Result<(PathBuf, Table), Lack> {
             Vendor::Cuda => Cuda::load(&path).map(Table::Cuda),
         };
         match table {
-            Ok(table) => return Ok((search::resident(vendor).unwrap_or(path), table)),
+            Ok(table) => {
+                let path = search::resident(vendor).unwrap_or(path);
+                broken.inspect(|why| tracing::warn!("{why}; using {} instead", path.display()));
+                return Ok((path, table));
+            }
             Err(LoadError::Refused(Refused::Forked)) if !has_gpus() => break,
             Err(LoadError::Refused(refused)) => return Err(Lack::Unusable(refused.into())),
             // This copy stays loaded, and a second one beside it would fight it for the devices.

@@ -22,7 +22,7 @@ pub(super) fn candidates(vendor: Vendor) -> Vec<PathBuf> {
         Vendor::Cuda => CUDA_NAMES.iter().map(PathBuf::from).collect(),
         Vendor::Hip => {
             let variable = |name: &str| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-            HIP_NAMES.iter().map(PathBuf::from).chain(installed_hip(Path::new("/"), variable)).collect()
+            hip_candidates(Path::new("/"), variable)
         }
     }
 }
@@ -46,13 +46,14 @@ fn stem(vendor: Vendor) -> &'static str {
     }
 }
 
-/// The copies of HIP that ROCm and Python's packages have put under `root`, best first.
-fn installed_hip(root: &Path, variable: impl Fn(&str) -> Option<PathBuf>) -> Vec<PathBuf> {
+/// The copies of HIP that the user names, then the dynamic linker's, then those that ROCm and Python's
+/// packages have put under `root`.
+fn hip_candidates(root: &Path, variable: impl Fn(&str) -> Option<PathBuf>) -> Vec<PathBuf> {
     let environments = || ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(&variable);
-    let rocm = ["ROCM_PATH", "HIP_PATH"].into_iter().filter_map(&variable);
+    let folders = |prefix: PathBuf| ["lib", "lib64"].map(|folder| prefix.join(folder));
+    let named = ["ROCM_PATH", "HIP_PATH"].into_iter().filter_map(&variable).flat_map(folders);
     let rocm =
-        rocm.chain([root.join("opt/rocm")]).chain(versions(&root.join("opt"), "rocm-")).chain(environments());
-    let rocm = rocm.flat_map(|prefix| ["lib", "lib64"].map(|folder| prefix.join(folder)));
+        [root.join("opt/rocm")].into_iter().chain(versions(&root.join("opt"), "rocm-")).chain(environments());
 
     let pythons = environments().chain(variable("HOME").map(|home| home.join(".local")));
     let pythons = pythons.chain([root.join("usr/local"), root.join("usr")]);
@@ -62,7 +63,8 @@ fn installed_hip(root: &Path, variable: impl Fn(&str) -> Option<PathBuf>) -> Vec
         .flat_map(|packages| ["torch/lib", "_rocm_sdk_core/lib"].map(|folder| packages.join(folder)));
 
     let library = |folder: PathBuf| HIP_NAMES.iter().map(|name| folder.join(name)).find(|path| path.exists());
-    rocm.chain(wheels).filter_map(library).collect()
+    let installed = rocm.flat_map(folders).chain(wheels).filter_map(library);
+    named.filter_map(library).chain(HIP_NAMES.iter().map(PathBuf::from)).chain(installed).collect()
 }
 
 /// The entries of `folder` whose names are `prefix` and a version, newest first.
@@ -104,10 +106,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rocm_path_comes_first_then_opt_by_version_then_wheels() {
+    fn the_variables_come_first_then_the_linker_then_opt_by_version_then_wheels() {
         let root = tempfile::tempdir().unwrap();
         let wanted = [
             "chosen/lib/libamdhip64.so.5",
+            "second/lib/libamdhip64.so.7",
             "opt/rocm/lib/libamdhip64.so.6",
             "opt/rocm-6.10.0/lib/libamdhip64.so.6",
             "opt/rocm-6.9.1/lib64/libamdhip64.so.6",
@@ -120,10 +123,12 @@ mod tests {
         }
         let variable = |name: &str| match name {
             "ROCM_PATH" => Some(root.path().join("chosen")),
+            "HIP_PATH" => Some(root.path().join("second")),
             "VIRTUAL_ENV" => Some(root.path().join("venv")),
             _ => None,
         };
-        assert_eq!(installed_hip(root.path(), variable), wanted);
+        let by_name: Vec<_> = HIP_NAMES.iter().map(PathBuf::from).collect();
+        assert_eq!(hip_candidates(root.path(), variable), [&wanted[..2], &by_name, &wanted[2..]].concat());
     }
 
     #[test]

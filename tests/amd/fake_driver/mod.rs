@@ -37,6 +37,7 @@ impl FakeDriver {
             (folder, Process::run(&mut wrapper).success())
         });
         command.envs(variables.lines().filter_map(|line| line.split_once('=')));
+        command.env_remove("ROCM_PATH").env_remove("HIP_PATH");
         command.env("LD_LIBRARY_PATH", self.hip.parent().unwrap()).env("CONVOKE_DEVICE", "hip")
     }
 }
