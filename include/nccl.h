@@ -133,7 +133,7 @@ typedef struct {
     size_t size;
     unsigned int magic;
     unsigned int version;
-    int blocking; /* 0: start-up returns ncclInProgress, and ncclCommGetAsyncError follows it. */
+    int blocking; /* 0: start-up and finalize may return ncclInProgress. NCCL_COMM_BLOCKING overrides it. */
     int cgaClusterSize;
     int minCTAs;
     int maxCTAs; /* The most blocks that a kernel may use, unless NCCL_MAX_CTAS is set. */
@@ -206,7 +206,7 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeR
                             ncclConfig_t *config, int shrinkFlags);
 
 /* To grow, one old rank makes an id. Every old rank passes its `comm` and -1 for `rank`, and keeps its number;
- * at least one passes the id. A new rank passes a null `comm`, the id and its number. */
+ * it need not pass the id. A new rank passes a null `comm`, the id and its number. */
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *uniqueId);
 ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank,
                           ncclComm_t *newcomm, ncclConfig_t *config);
@@ -214,7 +214,8 @@ ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqu
 /* ---- Ending ----------------------------------------------------------------------------------------- */
 /* None of these waits for a peer to do the same. A process may also just exit. */
 
-/* Waits for this rank's calls and returns their error, if any. New calls are refused from then on. */
+/* Waits for this rank's calls and returns their error, if any. New calls are refused from then on.
+ * A non-blocking communicator that would have to wait returns ncclInProgress. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 
 /* Waits for this rank's calls, then frees the communicator. Null is accepted. */
@@ -237,7 +238,8 @@ const char *ncclGetErrorString(ncclResult_t result);
  * stays valid for ever, and the text for the next 31 errors. */
 const char *ncclGetLastError(ncclComm_t comm);
 
-/* Never blocks. Gives ncclInProgress during start-up, and the first cause once the communicator has failed. */
+/* Never blocks. Gives ncclInProgress until what returned that has ended, and the first cause once the
+ * communicator has failed. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
 
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *count);
@@ -259,6 +261,7 @@ ncclResult_t ncclMemFree(void *ptr);
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void *buff, size_t size, void **handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle);
 
+/* All ranks register a window together; a thread that has several does so in a group. */
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
 #define NCCL_WIN_STRICT_ORDERING 2
@@ -266,6 +269,21 @@ ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle);
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t win, void **outUserPtr);
+
+/* All ranks call these; a thread that has several does so in a group. A suspend waits for the rank's calls and
+ * gives up GPU memory. Until the resume, calls are refused and no graph of the communicator may be launched. */
+#define NCCL_SUSPEND_MEM 1
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+
+/* The rank's own GPU memory, in bytes. A suspend changes only the second figure. A host rank has no such memory. */
+typedef enum {
+    ncclStatGpuMemSuspend = 0,   /* What a suspend gives up. */
+    ncclStatGpuMemSuspended = 1, /* 1 while the rank is suspended, else 0. */
+    ncclStatGpuMemPersist = 2,   /* What it keeps. */
+    ncclStatGpuMemTotal = 3
+} ncclCommMemStat_t;
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value);
 
 /* ---- Operators -------------------------------------------------------------------------------------- */
 
@@ -374,10 +392,13 @@ CONVOKE_ALIAS(ncclCommInitAll);
 CONVOKE_ALIAS(ncclCommInitRank);
 CONVOKE_ALIAS(ncclCommInitRankConfig);
 CONVOKE_ALIAS(ncclCommInitRankScalable);
+CONVOKE_ALIAS(ncclCommMemStats);
 CONVOKE_ALIAS(ncclCommRegister);
+CONVOKE_ALIAS(ncclCommResume);
 CONVOKE_ALIAS(ncclCommRevoke);
 CONVOKE_ALIAS(ncclCommShrink);
 CONVOKE_ALIAS(ncclCommSplit);
+CONVOKE_ALIAS(ncclCommSuspend);
 CONVOKE_ALIAS(ncclCommUserRank);
 CONVOKE_ALIAS(ncclCommWindowDeregister);
 CONVOKE_ALIAS(ncclCommWindowRegister);

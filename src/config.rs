@@ -10,6 +10,7 @@ const START_UP: Duration = Duration::from_secs(600);
 
 /// The `NCCL_*` variables that convoke reads.
 const HONOURED: &[&str] = &[
+    "NCCL_COMM_BLOCKING",
     "NCCL_COMM_ID",
     "NCCL_CONF_FILE",
     "NCCL_DEBUG",
@@ -47,6 +48,8 @@ pub(crate) struct Config {
     pub family: Option<Family>,
     /// `NCCL_COMM_ID`, as `host:port`.
     pub comm_id: Option<String>,
+    /// `NCCL_COMM_BLOCKING`.
+    pub blocking: Option<bool>,
     /// `NCCL_HOSTID`.
     pub host_id: Option<String>,
     /// `NCCL_MAX_CTAS`.
@@ -76,6 +79,8 @@ impl Config {
         let timeout = read(name, text(name), "a number of seconds above 0", seconds)?;
         let name = "NCCL_SOCKET_FAMILY";
         let family = read(name, text(name), "AF_INET or AF_INET6", family)?;
+        let name = "NCCL_COMM_BLOCKING";
+        let blocking = read(name, text(name), "0 or 1", flag)?;
         let name = "NCCL_MAX_CTAS";
         let max_blocks =
             read(name, text(name), "a whole number above 0", |v| v.parse().ok().filter(|&n| n > 0))?;
@@ -87,6 +92,7 @@ impl Config {
             interfaces: text("NCCL_SOCKET_IFNAME"),
             family,
             comm_id: text("NCCL_COMM_ID"),
+            blocking,
             host_id: text("NCCL_HOSTID"),
             max_blocks,
             peer_access: !switch("NCCL_P2P_DISABLE", false)?,

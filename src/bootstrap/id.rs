@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::address::{Address, is_of};
 use super::handshake::Secret;
 use super::root::Root;
-use super::service::Service;
+use super::service::{Behind, Service};
 use super::{MAGIC, PROTOCOL, launch};
 use crate::config::Config;
 use crate::error::{Error, Result, error};
@@ -63,6 +63,17 @@ impl UniqueId {
     /// Reads the result of [`to_bytes`](Self::to_bytes).
     pub fn from_bytes(bytes: [u8; 128]) -> Result<Self> {
         Self(bytes).ticket().map(|_| Self(bytes))
+    }
+
+    /// Closes the root of an id that no rank will come with, if this process made it.
+    pub(crate) fn discard(self) {
+        let (Ok(ticket), Ok(service)) = (self.ticket(), Service::get()) else { return };
+        if let Some(Behind::Root(root)) = service.door(ticket.secret.door(None)).map(|door| door.behind) {
+            root.fail(error!(
+                InvalidUsage,
+                "this id was not the first of those that its communicator was given"
+            ));
+        }
     }
 
     /// An id for ranks of this process alone. It needs no socket.

@@ -27,7 +27,7 @@ pub(super) struct Children {
 
 /// A use of a rank's control connections, by a child or a window. Children start side by side, but take turns
 /// in the order of the calls, which is the same on all ranks.
-pub(super) struct Turn {
+pub(crate) struct Turn {
     parent: Arc<Rank>,
     earlier: Option<Receiver<()>>,
     _lasts: Sender<()>,

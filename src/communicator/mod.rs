@@ -21,6 +21,7 @@ mod peer_access;
 mod rank;
 mod setup;
 mod start;
+mod suspend;
 mod window;
 
 use std::fmt;

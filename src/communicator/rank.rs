@@ -36,6 +36,7 @@ pub(crate) struct Rank {
     pub(super) window_mapping: Mapping,
     pub epoch: Epoch,
     driven: OnceLock<Driven>,
+    pub(super) suspension: super::suspend::Suspension,
     /// The communicators split or shrunk from this one so far.
     pub(super) children: Mutex<super::derive::Children>,
 }
@@ -69,6 +70,7 @@ impl Rank {
             epoch,
             children,
             driven: OnceLock::new(),
+            suspension: Default::default(),
         }
     }
 
@@ -94,7 +96,7 @@ impl Rank {
     /// Refuses a request that cannot run, and otherwise keeps it for reports.
     #[inline]
     pub fn admit(&self, request: &Request) -> Result<()> {
-        self.status()?;
+        self.check_active()?;
         request.check(self.setting.rank, self.setting.topology.ranks())?;
         // A host rank notes a collective when it starts, with its number. Only a GPU knows those of its calls.
         if self.device != Device::Host || request.route.is_some() {

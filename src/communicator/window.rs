@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::derive::Turn;
 use super::{Communicator, Executor};
 use crate::algorithms::Mapping;
 use crate::device::gpu::{Coherence, Gpu, IpcHandle, Memory};
@@ -12,17 +13,20 @@ use crate::executor::gpu::Window;
 type Offer = Option<(IpcHandle, u64)>;
 
 impl Communicator {
-    /// Lets peers work on `range` directly, and returns the window's number if these ranks have a use for
-    /// windows. All ranks call it, each with a buffer of its own.
+    /// A registration's place in the order of this rank's splits and windows. `None` if these ranks have no use
+    /// for windows.
+    pub(crate) fn window_turn(&self) -> Option<Turn> {
+        (self.rank.window_mapping != Mapping::None).then(|| self.next_turn())
+    }
+
+    /// Lets peers work on `range` directly, and returns the window's number if it has one. All ranks call it,
+    /// each with a buffer of its own.
     ///
     /// A range that cannot be shared is no error: calls on it go through slots.
-    pub(crate) fn register_window(&self, range: Range<u64>) -> Result<Option<u64>> {
+    pub(crate) fn register_window(&self, turn: Turn, range: Range<u64>) -> Result<Option<u64>> {
         let (me, mapping) = (self.rank(), self.rank.window_mapping);
-        let (Executor::Gpu(launcher), true) = (&self.rank.executor, mapping != Mapping::None) else {
-            return Ok(None);
-        };
-        self.rank.status()?;
-        let turn = self.next_turn().begin();
+        let turn = turn.begin();
+        let Executor::Gpu(launcher) = &self.rank.executor else { return Ok(None) };
         let (gpu, open) = {
             let launcher = launcher.lock();
             (launcher.gpu().clone(), launcher.open_windows())

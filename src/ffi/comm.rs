@@ -9,8 +9,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::operator::Operators;
 use super::table::Table;
+use super::task::Task;
 use super::window::Windows;
-use crate::bootstrap::Policy;
+use crate::bootstrap::{Policy, UniqueId};
 use crate::communicator::{Communicator, Starting};
 use crate::error::{Result, error};
 
@@ -32,6 +33,9 @@ pub(super) struct Comm {
     pub blocking: bool,
     pub operators: Operators,
     pub windows: Windows,
+    pub latest_task: Mutex<Option<Task>>,
+    /// From `ncclCommGetUniqueId`, for the next grow.
+    pub grow_id: Mutex<Option<UniqueId>>,
 }
 
 impl Comm {
@@ -48,7 +52,7 @@ impl Comm {
         starting: Option<Starting>,
         blocking: bool,
     ) -> Arc<Self> {
-        let (finalized, cut_short, operators, windows) = Default::default();
+        let (finalized, cut_short, operators, windows, latest_task, grow_id) = Default::default();
         Arc::new(Self {
             outcome,
             starting: starting.into(),
@@ -57,6 +61,8 @@ impl Comm {
             blocking,
             operators,
             windows,
+            latest_task,
+            grow_id,
         })
     }
 
@@ -125,6 +131,16 @@ impl Comm {
             outcome.unwrap_or_else(|| Err(error!(Aborted, "this rank was aborted during start-up")))
         });
         outcome.as_ref().ok()?.as_ref()
+    }
+
+    /// Their errors are for whoever started them.
+    pub fn wait_for_tasks(&self) {
+        let latest = self.latest_task.lock().clone();
+        let _ = latest.map(|task| task.wait());
+    }
+
+    pub fn has_running_task(&self) -> bool {
+        self.latest_task.lock().as_ref().is_some_and(|task| task.poll(Duration::ZERO).is_none())
     }
 
     pub fn abort(&self) {

@@ -2,16 +2,27 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::boundary::{export, extend};
+use super::boundary::{Code, export, extend};
 use super::comm::{COMMS, Comm};
 use super::group::{self, REQUESTS};
 use super::table::Handle;
+use super::task::Task;
 use crate::error::{Result, error};
 
+/// How long a non-blocking finalize waits before it says that it is in progress.
+const FINALIZE_AT_ONCE: Duration = Duration::from_millis(20);
+
 export!(
-    fn ncclCommFinalize(comm: Handle) -> Result<()> {
-        COMMS.get(comm)?.finalize()
+    /// A non-blocking caller keeps its thread, with which it may give up on a peer and abort.
+    fn ncclCommFinalize(comm: Handle) -> Result<Code> {
+        let comm = COMMS.get(comm)?;
+        let outcome = match comm.blocking {
+            true => Some(comm.finalize()),
+            false => Task::start(&comm, Comm::finalize)?.poll(FINALIZE_AT_ONCE),
+        };
+        outcome.map_or(Ok(Code::InProgress), |outcome| outcome.map(|()| Code::Success))
     }
 
     /// A failure is not this function's to report: the communicator is gone either way.
@@ -20,7 +31,9 @@ export!(
             let Some(communicator) = comm.stop_starting() else { return };
             let _ = communicator.synchronize();
             // The open group may hold calls of this rank, which dropping it at the group's end waits for.
-            group::adopt(comm, true);
+            if !group::adopt(comm, true) {
+                comm.wait_for_tasks();
+            }
         })
     }
 

@@ -13,6 +13,7 @@ use super::boundary::{Code, export, extend};
 use super::comm::Comm;
 use super::pointer::{Out, Stream};
 use super::table::{Handle, Table};
+use super::task::Task;
 use crate::communicator::Communicator;
 use crate::device::Device;
 use crate::error::{Error, Result, error};
@@ -35,6 +36,8 @@ struct Open {
     awaited: Vec<Arc<Comm>>,
     /// Those of non-blocking communicators.
     unawaited: Vec<Arc<Comm>>,
+    /// They end before the calls start.
+    tasks: Vec<Task>,
     /// The first error, which cancels the whole group.
     error: Option<Error>,
 }
@@ -152,10 +155,22 @@ pub(super) fn adopt(comm: &Arc<Comm>, waits: bool) -> bool {
     with_open(|open| if waits { &mut open.awaited } else { &mut open.unawaited }.push(comm.clone())).is_some()
 }
 
+pub(super) fn is_open() -> bool {
+    with_open(|_| ()).is_some()
+}
+
+/// Has the open group's end wait for `task`, and return its error.
+pub(super) fn wait_at_end(task: Task) {
+    with_open(|open| open.tasks.push(task));
+}
+
 impl Open {
-    /// Gives the group's error, or waits for its start-ups.
+    /// Gives the group's error, or waits for its start-ups and tasks.
     fn start_up(&mut self) -> Result<()> {
-        let Some(error) = self.error.take() else { return Comm::wait_for_all(&self.awaited) };
+        let Some(error) = self.error.take() else {
+            let started = Comm::wait_for_all(&self.awaited);
+            return self.tasks.iter().map(Task::wait).fold(started, Result::and);
+        };
         self.awaited.iter().chain(&self.unawaited).for_each(|comm| comm.abort());
         Err(error)
     }

@@ -65,7 +65,11 @@ export!(
             if !(1..=ranks).contains(&count) {
                 return Err(error!(InvalidArgument, "nId is {count}; it must be from 1 to nranks, {ranks}"));
             }
-            join(place, ids.read("commIds")?, rank, ranks, options(&config), detect_device)
+            let ids = ids.read_all("commIds", count as usize)?;
+            let unused =
+                ids.iter().filter(|id| id.0 != ids[0].0).filter_map(|id| UniqueId::from_bytes(id.0).ok());
+            unused.for_each(UniqueId::discard);
+            join(place, ids[0], rank, ranks, options(&config), detect_device)
         })
     }
 
@@ -136,8 +140,9 @@ export!(
     }
 
     fn ncclCommGetUniqueId(comm: Handle, id: Out<Id>) -> Result<()> {
-        COMMS.get(comm)?;
-        ncclGetUniqueId(id)
+        let (comm, place) = (COMMS.get(comm)?, id.place("uniqueId")?);
+        place.set(Id(comm.grow_id.lock().insert(UniqueId::new()?).to_bytes()));
+        Ok(())
     }
 
     fn ncclCommGrow(
@@ -160,7 +165,10 @@ export!(
             }
             let id = id.read("uniqueId").ok().map(|id| UniqueId::from_bytes(id.0)).transpose()?;
             derive(comm, Some(place), &config, |parent, config| {
-                parent.start_grow(id, natural("nRanks", ranks)?, config)
+                // The rank that made the id need not pass it.
+                let comm = COMMS.get(comm)?;
+                let mut made = comm.grow_id.lock();
+                parent.start_grow(id.or(*made), natural("nRanks", ranks)?, config).inspect(|_| *made = None)
             })
         })
     }

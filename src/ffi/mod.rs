@@ -25,6 +25,8 @@ mod policy;
 #[cfg(feature = "programs")]
 mod program;
 mod queries;
+mod suspend;
 mod table;
+mod task;
 mod uneven;
 mod window;

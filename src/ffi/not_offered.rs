@@ -1,4 +1,4 @@
-//! Functions that clients import and convoke does not offer. They exist so that those clients load.
+//! Functions of NCCL and RCCL that convoke does not offer. They exist so that a client that imports them loads.
 //!
 //! None looks at its arguments, so none declares any: in the C calling conventions of our targets the
 //! caller clears them away.
@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::ffi::c_int;
 
-use super::boundary::{Code, Reply, enter, export};
+use super::boundary::{Code, Reply, export};
 use super::group;
 use crate::error::{Result, error};
 
@@ -23,16 +23,33 @@ macro_rules! not_offered {
 not_offered! {
     (), "device-side API":
         ncclCommQueryProperties ncclDevCommCreate ncclDevCommDestroy
-        ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetPeerDevicePointer;
-    NoTeam, "device-side API": ncclTeamLsa ncclTeamWorld;
+        ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer
+        ncclGetPeerDevicePointer ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
+        ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
+        ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
+    NoTeam, "device-side API": ncclTeamCft ncclTeamCftMultimem ncclTeamLsa ncclTeamRail ncclTeamWorld;
+    NoNumber, "device-side API": ncclLLA2ACalcSlots ncclTeamRankToLsa ncclTeamRankToWorld;
     (), "one-sided calls": ncclPutSignal ncclSignal ncclWaitSignal;
-    (), "suspension of communicators": ncclCommMemStats ncclCommResume ncclCommSuspend;
+    (), "registry of parameters":
+        ncclParamBind ncclParamDumpAll ncclParamGet ncclParamGetAllParameterKeys ncclParamGetParameter
+        ncclParamGetStr ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
+        ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64;
+    (), "MSCCL algorithms": mscclLoadAlgo mscclRunAlgo mscclUnloadAlgo;
 }
 
-/// `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&)`, which has C++ linkage.
-#[unsafe(export_name = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE")]
-extern "C" fn dump() -> Code {
-    enter::<()>(|| Err(error!(InvalidUsage, "convoke does not offer ncclCommDump")))
+/// The reply of a function that returns a rank or a count, and so cannot return a code: -1.
+struct NoNumber(Infallible);
+
+impl Reply for NoNumber {
+    type C = c_int;
+
+    fn success(self) -> c_int {
+        match self.0 {}
+    }
+
+    fn failure(_: Code) -> c_int {
+        -1
+    }
 }
 
 /// The reply of a function that returns an `ncclTeam_t` and so cannot return a code: a team of no ranks.

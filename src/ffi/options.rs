@@ -1,4 +1,5 @@
-//! The versioned structs of settings: `ncclConfig_t` for a communicator, `ncclCollConfig_t` for a call.
+//! The versioned structs of settings: `ncclConfig_t` for a communicator, `ncclCollConfig_t` for a call, and
+//! `ncclEncryptionConfig_t` for the process.
 //!
 //! Most of their fields tune NCCL's internals and mean nothing here, so they are not even named.
 
@@ -6,6 +7,7 @@ use std::ffi::c_int;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::boundary::export;
 use super::pointer::In;
 use crate::config::Config;
 use crate::error::{Result, error};
@@ -44,6 +46,31 @@ pub(super) struct CallConfig {
     launch_completion_event: usize,
 }
 
+/// The start of `ncclEncryptionConfig_t`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct EncryptionConfig {
+    head: Head,
+    mode: c_int,
+    _padding: c_int,
+}
+
+export!(
+    /// A program that asks for encryption must not go on without it.
+    fn ncclSetEncryption(given: In<EncryptionConfig>) -> Result<()> {
+        let given = given.read_sized("config", EncryptionConfig::zeroed())?;
+        given.head.check("NCCL_ENCRYPTION_CONFIG_INITIALIZER")?;
+        match given.mode {
+            0 => Ok(()),
+            1 => Err(error!(
+                InvalidUsage,
+                "convoke does not offer ncclSetEncryption with a key: it has no encryption"
+            )),
+            other => Err(error!(InvalidArgument, "{other} is not an ncclEncryptionMode_t")),
+        }
+    }
+);
+
 /// The settings of a new communicator.
 pub(super) struct Options {
     pub config: Config,
@@ -53,10 +80,11 @@ pub(super) struct Options {
 impl Options {
     /// The environment's settings.
     pub fn from_env() -> Result<Self> {
-        Ok(Self { config: Config::from_env()?, blocking: true })
+        let config = Config::from_env()?;
+        Ok(Self { blocking: config.blocking.unwrap_or(true), config })
     }
 
-    /// Replaces what `given` sets. As in NCCL, `NCCL_MAX_CTAS` has the last word.
+    /// Replaces what `given` sets. As in NCCL, `NCCL_COMM_BLOCKING` and `NCCL_MAX_CTAS` have the last word.
     pub fn with(mut self, given: &In<CommConfig>) -> Result<Self> {
         if given.is_null() {
             return Ok(self);
@@ -66,7 +94,7 @@ impl Options {
         given.head.check("NCCL_CONFIG_INITIALIZER")?;
         match given.blocking {
             UNSET => {}
-            0 | 1 => self.blocking = given.blocking == 1,
+            0 | 1 => self.blocking = self.config.blocking.unwrap_or(given.blocking == 1),
             other => return Err(error!(InvalidArgument, "config->blocking is {other}; it must be 0 or 1")),
         }
         match if given.head.version >= 21700 { given.max_ctas } else { UNSET } {

@@ -56,7 +56,20 @@ export!(
         logging::reload();
         Ok(())
     }
+
+    fn ncclResetDebugInitInternal() -> Result<()> {
+        ncclResetDebugInit()
+    }
 );
+
+/// RCCL's `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string>&)`, which has C++ linkage.
+///
+/// It adds RCCL's internals to the map, and convoke has none of those. It never fails, since PyTorch calls it
+/// while it reports a failure, on communicators that may have been aborted.
+#[unsafe(export_name = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE")]
+extern "C" fn dump() -> Code {
+    Code::Success
+}
 
 extend!(
     fn convokeGetVersion() -> Result<*const c_char> {
@@ -72,7 +85,8 @@ fn state(comm: &Comm) -> Result<Code> {
     let communicator = comm.communicator()?;
     // Clients wait for a revoked communicator to report success before they go on with its child.
     communicator.status_unless_revoked()?;
-    Ok(if !comm.blocking && communicator.is_deriving() { Code::InProgress } else { Code::Success })
+    let is_busy = !comm.blocking && (communicator.is_deriving() || comm.has_running_task());
+    Ok(if is_busy { Code::InProgress } else { Code::Success })
 }
 
 fn ask(comm: Handle, out: Out<c_int>, name: &str, answer: impl FnOnce(&Communicator) -> c_int) -> Result<()> {

@@ -3,13 +3,15 @@
 //! Releasing either works in any state of the communicator: clients do so just before they abort it.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::boundary::export;
-use super::comm::COMMS;
+use super::comm::{COMMS, Comm};
 use super::pointer::{Buffer, Out};
 use super::table::Handle;
+use super::{group, task};
 use crate::error::{Error, Result, error};
 
 /// One communicator's windows.
@@ -46,16 +48,12 @@ export!(
         window: Out<Handle>,
         _flags: c_int,
     ) -> Result<()> {
-        let (comm, place, start) = (COMMS.get(comm)?, window.place("win")?, buffer.address() as usize);
-        place.set(Handle::NULL);
-        let end = start.checked_add(bytes).filter(|_| start != 0 && bytes > 0);
-        let end =
-            end.ok_or_else(|| error!(InvalidArgument, "a window cannot be {bytes} bytes at {start:#x}"))?;
-        let handle = Handle::unique();
-        let number = comm.working()?.register_window(start as u64..end as u64)?;
-        comm.windows.0.lock().push(Window { handle, start, number });
-        place.set(handle);
-        Ok(())
+        group::take_part(|| {
+            let (comm, place) = (COMMS.get(comm)?, window.place("win")?);
+            place.set(Handle::NULL);
+            place.set(register(comm, buffer.address() as usize, bytes)?);
+            Ok(())
+        })
     }
 
     fn ncclCommWindowDeregister(comm: Handle, window: Handle) -> Result<()> {
@@ -75,6 +73,22 @@ export!(
         Ok(())
     }
 );
+
+fn register(comm: Arc<Comm>, start: usize, bytes: usize) -> Result<Handle> {
+    let end = start.checked_add(bytes).filter(|_| start != 0 && bytes > 0);
+    let end = end.ok_or_else(|| error!(InvalidArgument, "a window cannot be {bytes} bytes at {start:#x}"))?;
+    let (communicator, handle) = (comm.working()?, Handle::unique());
+    communicator.rank.check_active()?;
+    let keep = move |comm: &Comm, number| comm.windows.0.lock().push(Window { handle, start, number });
+    match communicator.window_turn() {
+        None => keep(&comm, None),
+        Some(turn) => task::run(comm, move |comm| {
+            let number = comm.communicator()?.register_window(turn, start as u64..end as u64);
+            number.map(|number| keep(comm, number))
+        })?,
+    }
+    Ok(handle)
+}
 
 fn unknown() -> Error {
     error!(InvalidArgument, "the window is not registered with this communicator")

@@ -130,7 +130,7 @@ impl Group {
     /// All that can be refused or may block, before any rank starts.
     fn prepare(&self, in_background: bool) -> Result<()> {
         for Entry { rank, request, .. } in &self.entries {
-            rank.status()?;
+            rank.check_active()?;
             if in_background {
                 rank.drive_in_background()?;
             }

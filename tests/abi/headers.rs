@@ -14,14 +14,30 @@ const SYMBOLS: &str = include_str!("symbols.txt");
 
 #[test]
 fn the_exported_symbols_are_those_of_the_snapshot() {
-    let Some(mut nm) = tools::program("nm") else { return };
-    let listed = Process::run(nm.args(["--dynamic", "--defined-only"]).arg(tools::library())).success();
-    let exported: BTreeSet<_> =
-        listed.lines().filter_map(|line| line.split(' ').nth(2)).map(String::from).collect();
-    let aliases = SYMBOLS.lines().filter(|name| name.starts_with("nccl")).map(|name| format!("p{name}"));
+    let Some(exported) = exports(&tools::library()) else { return };
+    let has_alias = |name: &&str| name.starts_with("nccl") || name.starts_with("msccl");
+    let aliases = SYMBOLS.lines().filter(has_alias).map(|name| format!("p{name}"));
     let expected = SYMBOLS.lines().map(String::from).chain(aliases).collect();
     assert_eq!(exported.symmetric_difference(&expected).collect::<Vec<_>>(), [""; 0]);
     assert_eq!(functions().difference(&expected).collect::<Vec<_>>(), [""; 0]);
+}
+
+/// A client that imports one function more than we export does not load at all.
+#[test]
+fn every_symbol_of_nccls_newest_wheel_is_exported() {
+    let Some(real) = tools::nccl_library() else { return };
+    let (Some(theirs), Some(ours)) = (exports(&real), exports(&tools::library())) else { return };
+    assert!(theirs.contains("ncclAllReduce"), "{theirs:?}");
+    assert_eq!(theirs.difference(&ours).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn a_cpp_program_gets_rccls_dump() {
+    let Some(_) = tools::program("c++") else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("dump");
+    tools::compile_c("tests/abi/dump.cc", &program, &["-DCONVOKE_NO_VENDOR_HEADERS", "-lstdc++"]);
+    Process::run(std::process::Command::new(program).env("CONVOKE_DEVICE", "host")).success();
 }
 
 #[test]
@@ -79,6 +95,12 @@ fn a_hip_program_gets_its_runtimes_header_and_stream_type() {
     fs::write(&source, "#include <rccl/rccl.h>\nconvokeStream_t *stream = (hipStream_t *)0;\n").unwrap();
     compiler.args(["-fsyntax-only", "-D__HIP_PLATFORM_AMD__", "-isystem"]).arg(hip.join("include"));
     Process::run(compiler.arg("-I").arg(tools::project_dir().join("include")).arg(source)).success();
+}
+
+fn exports(library: &Path) -> Option<BTreeSet<String>> {
+    let listed =
+        Process::run(tools::program("nm")?.args(["--dynamic", "--defined-only"]).arg(library)).success();
+    Some(listed.lines().filter_map(|line| line.split(' ').nth(2)).map(String::from).collect())
 }
 
 /// The functions that the headers declare.

@@ -99,6 +99,20 @@ fn run_beats_an_rpath_and_loads_one_copy_under_every_name() {
 }
 
 #[test]
+fn run_gives_the_newest_pytorch_convoke_and_no_other_nccl() {
+    let Some(python) = tools::newest_python() else { return };
+    let script = "import ctypes, torch.distributed
+version = ctypes.c_int()
+ctypes.CDLL(torch.__path__[0] + '/lib/libtorch_cuda.so').ncclGetVersion(ctypes.byref(version))
+print('version', version.value, torch.distributed.is_nccl_available(), open('/proc/self/maps').read())";
+    let folder = scratch();
+    let mut command = run(CONVOKE, folder.path());
+    // Lazy binding would hide a missing function until its first call.
+    let said = Process::run(command.env("LD_BIND_NOW", "1").arg(python).args(["-c", script])).success();
+    assert!(said.contains("version 22707 True") && !said.contains("nvidia/nccl/lib"), "{said}");
+}
+
+#[test]
 fn run_leaves_the_version_line_to_a_program_that_uses_the_library() {
     let folder = scratch();
     assert_eq!(

@@ -64,6 +64,18 @@ pub fn nccl_header() -> Option<PathBuf> {
     installed("CONVOKE_TEST_NCCL_HEADER", "nccl/nccl.h")
 }
 
+/// The `libnccl.so.2` of NCCL's newest wheel.
+#[track_caller]
+pub fn nccl_library() -> Option<PathBuf> {
+    installed("CONVOKE_TEST_NCCL_LIBRARY", "nccl/libnccl.so.2")
+}
+
+/// A Python interpreter that has PyPI's newest torch, in its CUDA build.
+#[track_caller]
+pub fn newest_python() -> Option<PathBuf> {
+    installed("CONVOKE_TEST_PYTHON_NEWEST", "python-newest/bin/python")
+}
+
 /// A Python interpreter that has torch.
 #[track_caller]
 pub fn python() -> Option<PathBuf> {

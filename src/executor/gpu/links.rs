@@ -20,17 +20,24 @@ pub(super) struct Links {
     held: Vec<Arc<Memory>>,
     pinned: Vec<(Arc<Segment>, Memory)>,
     network: Option<(Arc<Network>, Driven)>,
+    /// The size of those among `held` that have this rank's own ports.
+    allocated_bytes: usize,
 }
 
 impl Links {
     pub fn new(gpu: Arc<Gpu>, health: Arc<Health>) -> Self {
-        Self { gpu, health, held: Vec::new(), pinned: Vec::new(), network: None }
+        Self { gpu, health, held: Vec::new(), pinned: Vec::new(), network: None, allocated_bytes: 0 }
     }
 
     /// Makes `path` something that a kernel can use.
     pub fn open(&mut self, peer: usize, path: Path, geometry: Geometry) -> Result<Link> {
         let (mine, theirs, flush) = match path {
-            Path::Device { mine, theirs, flush } => (self.hold(mine), self.hold(theirs), flush),
+            Path::Device { mine, theirs, flush } => {
+                let (known, size) = (self.held.len(), mine.memory.size());
+                let mine = self.hold(mine);
+                self.allocated_bytes += (self.held.len() - known) * size;
+                (mine, self.hold(theirs), flush)
+            }
             Path::Shared { mine, theirs } => (self.pin_port(&mine)?, self.pin_port(&theirs)?, None),
             Path::Socket { sender, receiver } => {
                 let pages = Segment::private(2 * geometry.port_bytes())
@@ -50,6 +57,10 @@ impl Links {
         };
         let [peer, depth, slot_bytes] = [peer, geometry.depth, geometry.slot_bytes].map(|n| n as u32);
         Ok(Link { mine, theirs, flush: flush.unwrap_or(0), peer, depth, slot_bytes, ..Link::default() })
+    }
+
+    pub fn allocated_bytes(&self) -> usize {
+        self.allocated_bytes
     }
 
     /// The address of `pages` for kernels.

@@ -111,6 +111,11 @@ impl Launcher {
         &self.gpu
     }
 
+    /// The device memory that is this rank's own.
+    pub fn allocated_bytes(&self) -> usize {
+        self.state.size() + self.scratch.size() + self.links.allocated_bytes()
+    }
+
     pub fn has_route(&self, route: Route) -> bool {
         self.has_route[route.index()]
     }

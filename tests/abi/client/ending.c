@@ -32,6 +32,33 @@ ON_EVERY_RANK(finalize_waits_for_old_calls_and_refuses_new_ones) {
     OK(state_of(me->comm));
 }
 
+/* Rank 0 finalizes while its call waits for the others. They come the first time, and it gives up the second. */
+static void finalize_without_blocking(Rank *me) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    for (int gives_up = 0; gives_up < 2; gives_up++) {
+        ncclCommInitRankConfig(&me->comm, RANKS, shared_id(me), me->rank, &config);
+        OK(settle(me->comm));
+        int *data = upload(me->stream, INTS(1));
+        convokeRequest_t request = NULL;
+        meet();
+        if (me->rank == 0) {
+            request = start_sum(me);
+            CHECK(ncclCommFinalize(me->comm) == ncclInProgress && state_of(me->comm) == ncclInProgress);
+            if (gives_up) OK(ncclCommAbort(me->comm)), check_cut_short(me, request);
+        }
+        meet();
+        if (gives_up) return;
+        if (me->rank != 0) OK(ncclAllReduce(data, data, 1, ncclInt, ncclSum, me->comm, me->stream));
+        OK(settle(me->comm));
+        if (me->rank == 0) FAILS(convokeBarrier(me->comm, me->stream), ncclInvalidUsage, "finalized");
+        OK(convokeRequestWait(request));
+        OK(ncclCommDestroy(me->comm));
+    }
+}
+
+SCENARIO(a_non_blocking_finalize_can_be_polled_or_aborted) { on_threads(finalize_without_blocking); }
+
 ON_EVERY_RANK(a_shrink_that_aborts_releases_the_parents_calls) {
     convokeRequest_t request = me->rank != 1 ? start_sum(me) : NULL;
     meet();

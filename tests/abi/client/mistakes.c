@@ -122,10 +122,8 @@ SCENARIO(memory_is_freed_once) {
 }
 
 SCENARIO(functions_that_are_not_offered_say_so) {
-    const char *names[] = {"ncclCommMemStats",        "ncclCommQueryProperties",  "ncclCommResume",
-                           "ncclCommSuspend",         "ncclDevCommCreate",        "ncclDevCommDestroy",
-                           "ncclGetLsaDevicePointer", "ncclGetPeerDevicePointer", "ncclGetLsaMultimemDevicePointer",
-                           "ncclPutSignal",           "ncclSignal",               "ncclWaitSignal"};
+    const char *names[] = {"ncclCommQueryProperties", "ncclDevCommCreate", "ncclGetPeerDeviceLeInfo",
+                           "ncclPutSignal",           "ncclParamBind",     "mscclLoadAlgo"};
     void *self = dlopen(NULL, RTLD_NOW);
     for (size_t index = 0; index < sizeof names / sizeof *names; index++) {
         ncclResult_t (*function)(ncclComm_t) = dlsym(self, names[index]);
@@ -135,6 +133,24 @@ SCENARIO(functions_that_are_not_offered_say_so) {
         int ranks, rank, stride;
     } (*team)(ncclComm_t) = dlsym(self, "ncclTeamWorld");
     CHECK(team(NULL).ranks == 0 && strstr(ncclGetLastError(NULL), "does not offer ncclTeamWorld"));
+    int (*number)(ncclComm_t) = dlsym(self, "ncclTeamRankToWorld");
+    CHECK(number(NULL) == -1 && strstr(ncclGetLastError(NULL), "does not offer ncclTeamRankToWorld"));
+}
+
+SCENARIO(encryption_can_be_turned_off_and_not_on) {
+    struct Encryption {
+        size_t size;
+        unsigned magic, version;
+        int mode;
+        const char *key;
+    } config = {sizeof config, NCCL_API_MAGIC, 23207, 0, NULL};
+    ncclResult_t (*set)(const struct Encryption *) = dlsym(dlopen(NULL, RTLD_NOW), "ncclSetEncryption");
+    OK(set(&config));
+    config.mode = 1, config.key = "a key";
+    FAILS(set(&config), ncclInvalidUsage, "no encryption");
+    config.mode = 2;
+    REFUSED(set(&config), "ncclEncryptionMode_t");
+    REFUSED(set(NULL), "null");
 }
 
 SCENARIO(versions_and_codes_have_texts) {

@@ -141,12 +141,31 @@ static void start_without_blocking(Rank *me) {
 
 SCENARIO(a_non_blocking_start_is_followed_by_polling) { on_threads(start_without_blocking); }
 
+SCENARIO(the_environment_has_the_last_word_on_blocking) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclComm_t comm;
+    ncclUniqueId id;
+    setenv("NCCL_COMM_BLOCKING", "0", 1);
+    for (config.blocking = 0; config.blocking < 2; config.blocking++) {
+        OK(ncclGetUniqueId(&id));
+        CHECK(ncclCommInitRankConfig(&comm, 2, id, 0, config.blocking ? &config : NULL) == ncclInProgress);
+        OK(ncclCommAbort(comm));
+    }
+    setenv("NCCL_COMM_BLOCKING", "1", 1);
+    config.blocking = 0;
+    OK(ncclGetUniqueId(&id));
+    OK(ncclCommInitRankConfig(&comm, 1, id, 0, &config));
+}
+
 static void start_with_several_ids(Rank *me) {
     ncclUniqueId ids[2];
     for (int index = 0; index < 2; index++) ids[index] = shared_id(me);
     CHECK(ncclCommInitRankScalable(&me->comm, RANKS, me->rank, 0, ids, NULL) == ncclInvalidArgument);
     OK(ncclCommInitRankScalable(&me->comm, RANKS, me->rank, 2, ids, NULL));
     check_works(me->comm, me->stream, me->rank, RANKS);
+    /* Nothing is left waiting behind the other id. */
+    ncclComm_t late;
+    if (me->rank == 0) CHECK(ncclCommInitRank(&late, 1, ids[1], 0) != ncclSuccess);
 }
 
 SCENARIO(a_scalable_start_takes_several_ids) { on_threads(start_with_several_ids); }
@@ -162,6 +181,14 @@ ON_EVERY_RANK(a_communicator_shrinks_and_grows_again) {
     if (me->rank == 2) OK(ncclCommGetUniqueId(small, &id));
     meet();
     OK(ncclCommGrow(small, RANKS, me->rank == 1 ? NULL : &id, small ? -1 : 2, &large, NULL));
+    check_works(large, me->stream, (me->rank + 2) % RANKS, RANKS);
+    OK(ncclCommDestroy(large));
+
+    /* As in NCCL's guide and in PyTorch, no old rank passes the id. */
+    meet();
+    if (me->rank == 1) OK(ncclCommGetUniqueId(small, &id));
+    meet();
+    OK(ncclCommGrow(small, RANKS, small ? NULL : &id, small ? -1 : 2, &large, NULL));
     check_works(large, me->stream, (me->rank + 2) % RANKS, RANKS);
     check_works(me->comm, me->stream, me->rank, RANKS);
 }
