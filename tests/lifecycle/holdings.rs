@@ -12,14 +12,14 @@ pub struct Holdings(BTreeMap<&'static str, usize>);
 impl Holdings {
     pub fn now() -> Self {
         let tasks = fs::read_dir("/proc/self/task").unwrap();
-        let names = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
+        let stats = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("stat")).ok());
         let maps = fs::read_to_string("/proc/self/smaps").unwrap();
         // Private segments have no name, but nothing else here is wiped on a fork.
         let is_segment = |line: &&str| {
             line.contains("memfd:convoke") || line.starts_with("VmFlags") && line.contains(" wf")
         };
         let system = [
-            ("proxies", names.filter(|name| name.starts_with("convoke")).count()),
+            ("proxies", stats.filter(|stat| is_live_proxy(stat)).count()),
             ("descriptors", fs::read_dir("/proc/self/fd").unwrap().count()),
             ("segments", maps.lines().filter(is_segment).count()),
         ];
@@ -35,6 +35,13 @@ impl Holdings {
         crate::support::wait_until("all is released", || Self::now() == *self || Instant::now() > deadline);
         assert_eq!(Self::now(), *self);
     }
+}
+
+/// A thread is listed for a moment after it has been joined, with the kernel's flag `PF_EXITING`.
+fn is_live_proxy(stat: &str) -> bool {
+    let flags =
+        stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6)?.parse::<u32>().ok());
+    stat.contains("(convoke") && flags.is_some_and(|flags| flags & 4 == 0)
 }
 
 /// One of the stand-in's counts: zero if it is not loaded.
