@@ -22,7 +22,9 @@ struct Properties {
   char name[256];
   char before[140];
   char architecture[256];
-  char after[140];
+  char between[112];
+  int is_large_bar;
+  char after[24];
 };
 
 constexpr char kName[] = "Stand-in GPU";
@@ -77,6 +79,7 @@ HIP_API hipError_t hipGetDeviceProperties(Properties* properties, int device) {
     const char* features = strncmp(architecture, "gfx9", 4) ? "" : ":sramecc+:xnack-";
     *properties = {};
     strcpy(properties->name, kName);
+    properties->is_large_bar = settings().cards[card_of(device)].has_large_bar;
     snprintf(properties->architecture, sizeof properties->architecture, "%s%s", architecture, features);
   });
 }
@@ -88,7 +91,10 @@ HIP_API hipError_t hipDeviceGetAttribute(int* value, Attribute attribute, int de
     switch (attribute) {
       case MaxThreadsPerBlock: *value = kMaxThreads; break;
       case MultiprocessorCount: *value = settings().multiprocessors; break;
-      case IsLargeBar: *value = settings().cards[card].has_large_bar; break;
+      case IsLargeBar:
+        require(settings().has_hip(6, 0));
+        *value = settings().cards[card].has_large_bar;
+        break;
       case HdpMemFlushCntl: {
         // HIP writes a whole pointer here.
         uint32_t* address = &flush_registers[card];

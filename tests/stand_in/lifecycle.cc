@@ -65,8 +65,9 @@ struct Teardown {
   }
 } registered_at_load;
 
-void initialise() {
-  require(!settings().visible.empty(), hipErrorNoDevice);
+void initialise(const char* function) {
+  bool is_init_of_hip_5 = settings().hip_version == 5 && !strcmp(function, "hipInit");
+  require(!settings().visible.empty(), is_init_of_hip_5 ? hipErrorInvalidDevice : hipErrorNoDevice);
   static Teardown registered_by_first_init;
 }
 
@@ -111,7 +112,7 @@ hipError_t serve(const char* function, Kind kind, const std::function<void()>& b
   hipError_t outcome = hipSuccess;
   try {
     require(!fail.strikes(function, kind), hipErrorOutOfMemory);
-    if (kind != Kind::Inert) initialise();
+    if (kind != Kind::Inert) initialise(function);
     std::lock_guard lock(state);
     body();
   } catch (hipError_t error) {
@@ -120,6 +121,7 @@ hipError_t serve(const char* function, Kind kind, const std::function<void()>& b
     outcome = hipErrorOutOfMemory;
   }
   if (outcome != hipSuccess && outcome != hipErrorNotReady) last_error = outcome;
+  if (outcome == hipSuccess && kind != Kind::Inert && !settings().has_hip(7, 0)) last_error = hipSuccess;
   calls_in_flight--;
   return outcome;
 }
@@ -156,8 +158,9 @@ HIP_API hipError_t hipInit(unsigned flags) {
 HIP_API hipError_t hipRuntimeGetVersion(int* version) {
   return serve(__func__, Kind::Inert, [&] {
     require(version);
-    constexpr int kReleases[] = {502'21153, 603'42134, 700'51831};
-    *version = kReleases[settings().hip_version - 5];
+    constexpr int kBuilds[] = {21153, 42134, 51831};
+    int major = settings().hip_version;
+    *version = (major * 100 + settings().hip_minor) * 100'000 + kBuilds[major - 5];
   });
 }
 

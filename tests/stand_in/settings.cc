@@ -79,15 +79,46 @@ Link link_between(int from, int to, const std::string& access) {
   if (access == "one-way") return from < to ? Link::Sound : Link::Absent;
   if (access == "partial") return from / 2 == to / 2 ? Link::Sound : Link::Absent;
   if (access == "stalled") return Link::Stalls;
-  if (access == "false") return Link::LosesWrites;
-  if (access.rfind("false:", 0) != 0) fatal("STAND_IN_PEER_ACCESS cannot be \"%s\"", access.c_str());
-  for (const std::string& item : split(access.substr(6))) {
+  size_t colon = access.find(':');
+  std::string name = access.substr(0, colon);
+  Link flaw = name == "false" ? Link::LosesWrites : name == "stale" ? Link::Stale : Link::Slow;
+  if (flaw == Link::Slow && name != "slow") fatal("STAND_IN_PEER_ACCESS cannot be \"%s\"", access.c_str());
+  if (colon == access.npos) return flaw;
+  for (const std::string& item : split(access.substr(colon + 1))) {
     int a, b;
     if (sscanf(item.c_str(), "%d>%d", &a, &b) != 2)
       fatal("STAND_IN_PEER_ACCESS has \"%s\", not a link such as 0>1", item.c_str());
-    if (a == from && b == to) return Link::LosesWrites;
+    if (a == from && b == to) return flaw;
   }
   return Link::Sound;
+}
+
+void read_version(Settings& read) {
+  constexpr int kUsualMinors[] = {2, 3, 0};
+  const char* variable = "STAND_IN_HIP_VERSION";
+  std::string version = text(variable, "6");
+  size_t dot = version.find('.');
+  read.hip_version = checked(variable, version.substr(0, dot), 5, 7);
+  read.hip_minor = dot == version.npos ? kUsualMinors[read.hip_version - 5]
+                                       : checked(variable, version.substr(dot + 1), 0, 9);
+}
+
+void read_links(Settings& read) {
+  std::string access = text("STAND_IN_PEER_ACCESS", "full");
+  for (size_t to = 0; to < read.cards.size(); to++) {
+    // These cards get coarse-grained memory when they ask for uncached.
+    bool is_coarse = read.cards[to].architecture.rfind("gfx120", 0) == 0 && !read.has_hip(7, 2);
+    for (size_t from = 0; from < read.cards.size(); from++) {
+      Link link = link_between(from, to, access);
+      read.links[from][to] = from == to ? Link::Sound : is_coarse && link == Link::Sound ? Link::Stale : link;
+    }
+  }
+}
+
+Speed read_speed(const char* variable, const char* otherwise) {
+  auto figures = split(text(variable, otherwise));
+  if (figures.size() != 2) fatal("%s needs a latency and a bandwidth", variable);
+  return {checked(variable, figures[0], 1, INT_MAX), checked(variable, figures[1], 10, INT_MAX)};
 }
 
 Calls read_calls(const char* variable) {
@@ -100,17 +131,18 @@ Calls read_calls(const char* variable) {
 }
 
 Settings read_settings() {
-  Settings read;
+  Settings read{};
   read.cards = read_cards();
   read.visible = read_visible(read.cards.size());
-  std::string access = text("STAND_IN_PEER_ACCESS", "full");
-  for (int from = 0; from < kMaxCards; from++)
-    for (int to = 0; to < kMaxCards; to++)
-      read.links[from][to] = from == to ? Link::Sound : link_between(from, to, access);
+  read_version(read);
+  read_links(read);
   std::string link = text("STAND_IN_LINK", "pcie");
   if (link != "pcie" && link != "xgmi") fatal("STAND_IN_LINK cannot be \"%s\"", link.c_str());
   read.is_xgmi = link == "xgmi";
-  read.hip_version = number("STAND_IN_HIP_VERSION", "6", 5, 7);
+  read.own_speed = read_speed("STAND_IN_OWN_SPEED", "700,400000");
+  read.peer_speed = read_speed("STAND_IN_PEER_SPEED", read.is_xgmi ? "1500,100000" : "1500,20000");
+  read.host_speed = read_speed("STAND_IN_HOST_SPEED", "2500,20000");
+  read.interrupt = number("STAND_IN_INTERRUPT", "0", 0, INT_MAX);
   read.multiprocessors = number("STAND_IN_MULTIPROCESSORS", "8", 1, 512);
   read.memory = number("STAND_IN_MEMORY", "4294967296", 0, LONG_MAX);
   read.hardware_queues = number("GPU_MAX_HW_QUEUES", "4", 1, 128);

@@ -14,12 +14,24 @@
 //                                  one-way        only those with higher numbers
 //                                  partial        only within the pairs 0-1, 2-3, ...
 //                                  false          claims full, but a kernel's writes are lost
-//                                  false:0>1,2>0  the same, on these links alone
+//                                  stale          full, but only later kernels see a peer's writes
+//                                  slow           full, at a tenth of the speed
+//                                  false:0>1,2>0  one of those three, on these links alone
 //                                  stalled        claims full, but a kernel's access never ends
 //   STAND_IN_LINK=pcie           Or xgmi.
 //   STAND_IN_LARGE_BAR=1         A comma list of 0 and 1, repeated. Access to a card with a small
 //                                BAR is claimed all the same, and faults over PCIe.
-//   STAND_IN_HIP_VERSION=6       5, 6 or 7. Version 5 has no uncached memory.
+//   STAND_IN_HIP_VERSION=6       From 5.2 to 7.9. Alone, 5, 6 and 7 mean 5.2, 6.3 and 7.0.
+//                                  before 5.3     a kernel runs at once during a capture
+//                                  before 5.6     no uncached memory; code objects up to version 4
+//                                  before 6.0     no attribute IsLargeBar; IPC takes the flag 0, not 1
+//                                  before 7.0     no uncached host memory; a call that succeeds
+//                                                 clears the last error
+//                                  before 7.2     the links into gfx1200 and gfx1201 are stale
+//   STAND_IN_PEER_SPEED=         What a kernel's clock shows of a link: a flag's trip in ns, and MB/s.
+//   STAND_IN_HOST_SPEED=         Unset, they are the library's nominal figures.
+//   STAND_IN_OWN_SPEED=
+//   STAND_IN_INTERRUPT=N         The clock of every Nth kernel of a device loses 2 ms.
 //   STAND_IN_MULTIPROCESSORS=8   Those of each card.
 //   STAND_IN_MEMORY=4294967296   The bytes that a process may allocate on each card.
 //   GPU_MAX_HW_QUEUES=4          Hardware queues per device, priority and process. Further streams
@@ -56,7 +68,11 @@ struct Card {
   bool has_large_bar;
 };
 
-enum class Link { Absent, Sound, LosesWrites, Stalls };
+enum class Link { Absent, Sound, LosesWrites, Stale, Slow, Stalls };
+
+struct Speed {
+  long latency_ns, megabytes_per_second;
+};
 
 // The calls that a fault strikes.
 struct Calls {
@@ -65,11 +81,17 @@ struct Calls {
 };
 
 struct Settings {
+  bool has_hip(int major, int minor) const {
+    return hip_version > major || (hip_version == major && hip_minor >= minor);
+  }
+
   std::vector<Card> cards;
   std::vector<int> visible;          // The card of each device.
   Link links[kMaxCards][kMaxCards];  // From one card to another.
   bool is_xgmi;
-  int hip_version;
+  int hip_version, hip_minor;
+  Speed own_speed, peer_speed, host_speed;
+  long interrupt;
   int multiprocessors;
   size_t memory;
   size_t hardware_queues;

@@ -89,7 +89,6 @@ functions! {
 pub(super) const MAX_THREADS_PER_BLOCK: c_int = 56;
 pub(super) const MULTIPROCESSOR_COUNT: c_int = 63;
 pub(super) const HDP_FLUSH_REGISTER: c_int = 10005;
-pub(super) const IS_LARGE_BAR: c_int = 10011;
 
 /// What HIP 5's `hipInit` answers on a machine without a GPU.
 const INVALID_DEVICE: c_int = 101;
@@ -101,7 +100,10 @@ const LINK_XGMI: u32 = 4;
 pub(super) struct Properties {
     _before: [u8; 396],
     pub architecture: [u8; 256],
-    _after: [u8; 140],
+    _between: [u8; 112],
+    /// HIP 5 refuses the attribute.
+    pub large_bar: c_int,
+    _after: [u8; 24],
 }
 
 impl Functions {
@@ -135,7 +137,13 @@ impl Hip {
     }
 
     pub fn traits(&self, device: c_int) -> Outcome<Traits> {
-        let mut properties = Properties { _before: [0; _], architecture: [0; _], _after: [0; _] };
+        let mut properties = Properties {
+            _before: [0; _],
+            architecture: [0; _],
+            _between: [0; _],
+            large_bar: 0,
+            _after: [0; _],
+        };
         // SAFETY: `Properties` has the size and alignment that this symbol expects.
         unsafe { self.device_properties(&raw mut properties, device) }?;
         // SAFETY: each attribute below is an `int`.
@@ -147,8 +155,7 @@ impl Hip {
             multiprocessors: attribute(MULTIPROCESSOR_COUNT)?,
             max_threads: attribute(MAX_THREADS_PER_BLOCK)?,
             queues: queues_from(super::Vendor::Hip.queues_variable(), 4),
-            // HIP 5 refuses the question. It has no uncached memory either, and so no use for the answer.
-            large_bar: self.release()? >= (6, 0) && attribute(IS_LARGE_BAR)? != 0,
+            large_bar: properties.large_bar != 0,
         })
     }
 

@@ -88,7 +88,7 @@ const _: () = {
     assert!(hipDeviceAttributeMaxThreadsPerBlock as c_int == hip::MAX_THREADS_PER_BLOCK);
     assert!(hipDeviceAttributeMultiprocessorCount as c_int == hip::MULTIPROCESSOR_COUNT);
     assert!(hipDeviceAttributeHdpMemFlushCntl as c_int == hip::HDP_FLUSH_REGISTER);
-    assert!(hipDeviceAttributeIsLargeBar as c_int == hip::IS_LARGE_BAR);
+    assert!(offset_of!(hipDeviceProp_t, isLargeBar) == offset_of!(Properties, large_bar));
     assert!(hipErrorInvalidValue as c_int == table::INVALID_VALUE);
     assert!(hipErrorOutOfMemory as c_int == table::OUT_OF_MEMORY);
     assert!(hipErrorNoDevice as c_int == table::NO_DEVICE);

@@ -19,6 +19,8 @@ use crate::error::{Error, Result};
 
 /// For every device of the runtime, and addressable by kernels. The vendors number these alike.
 const PIN_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
+/// `hipExtHostRegisterUncached`, from HIP 7.0 on.
+const PIN_UNCACHED: c_uint = 1 << 31;
 
 /// Locked only inside [`Context::relaxed`], which a forked child never gets into.
 static MAPPINGS: Mutex<BTreeMap<Key, Shared>> = Mutex::new(BTreeMap::new());
@@ -75,8 +77,9 @@ impl Mapping {
         let (start, len) = (Handle::of(pages.as_ptr()), pages.size());
         let key = Key::Pin { vendor: context.runtime.vendor, start: start.0 };
         let (mapping, _) = Self::share(context, key, Some(pages), |runtime| {
+            let flags = pin_flags(runtime)?;
             // SAFETY: these are whole pages, and the table keeps them mapped until they are unpinned.
-            unsafe { call!(runtime, pin(start, len, PIN_PORTABLE_AND_MAPPED)) }.map(|()| start)
+            unsafe { call!(runtime, pin(start, len, flags)) }.map(|()| start)
         })
         .map_err(|why| Error::new(why.kind(), format!("cannot pin {len} bytes of host memory: {why}")))?;
         // SAFETY: the pages are pinned, and the flags must be zero.
@@ -116,6 +119,16 @@ impl Drop for Mapping {
         let key = self.key;
         driver_proxy::defer(&self.context, Turn::Rest, move |runtime| release(runtime, key));
     }
+}
+
+/// RCCL runs on gfx950 only with uncached host memory. A pin serves all devices, so one such card decides.
+fn pin_flags(runtime: &Runtime) -> Outcome<c_uint> {
+    for &id in runtime.ids.iter().filter(|_| runtime.vendor == Vendor::Hip) {
+        if call!(runtime, traits(id))?.architecture == "gfx950" {
+            return Ok(PIN_PORTABLE_AND_MAPPED | PIN_UNCACHED);
+        }
+    }
+    Ok(PIN_PORTABLE_AND_MAPPED)
 }
 
 fn release(runtime: &Runtime, key: Key) -> Outcome {
