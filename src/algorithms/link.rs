@@ -39,6 +39,16 @@ impl LinkKind {
     }
 }
 
+impl Speed {
+    /// The higher latency and the lower bandwidth.
+    pub fn worst(self, other: Self) -> Self {
+        Self {
+            latency_ns: self.latency_ns.max(other.latency_ns),
+            megabytes_per_second: self.megabytes_per_second.min(other.megabytes_per_second),
+        }
+    }
+}
+
 impl fmt::Display for LinkKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

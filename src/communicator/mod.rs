@@ -8,16 +8,20 @@
 //!
 //! `Starting` is a type of its own, `Ready` and `Failed` are a [`Communicator`] as its `Health` sees it.
 
+mod agreement;
 mod announce;
 mod card;
 mod derive;
 mod fabric;
+pub(crate) mod link_records;
+mod link_speed;
 mod link_test;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 mod neighbours;
 mod network;
 mod peer_access;
+mod probe;
 mod rank;
 mod setup;
 mod start;

@@ -77,8 +77,8 @@ impl<'a> Neighbours<'a> {
         whole_pages(self.transfer_bytes() + self.sizing.lanes * self.sizing.geometry.port_bytes())
     }
 
-    /// Regions in shared host memory, with each of `peers`.
-    pub fn share_memory(&self, peers: &[usize]) -> Result<Vec<(usize, Path)>> {
+    /// Regions in shared host memory, with each of `peers`. The inbox lies near this rank's GPU, at `bus_id`.
+    pub fn share_memory(&self, peers: &[usize], bus_id: Option<&str>) -> Result<Vec<(usize, Path)>> {
         if peers.is_empty() {
             return Ok(Vec::new());
         }
@@ -89,6 +89,7 @@ impl<'a> Neighbours<'a> {
             false => Segment::shared(bytes).map(|(pages, file)| (pages, Some(file))),
         }
         .map_err(|cause| Error::system(format_args!("map {bytes} bytes of shared memory"), cause))?;
+        bus_id.inspect(|bus_id| inbox.place_near(bus_id));
         let inbox = Arc::new(inbox);
         let mine = |peer| Port {
             pages: inbox.clone(),

@@ -13,7 +13,7 @@ use super::neighbours::Neighbours;
 use super::peer_access::{self, PeerAccess};
 use super::rank::{Executor, HostRank};
 use super::{Transport, network};
-use crate::algorithms::{self, Engine, Mapping, Topology};
+use crate::algorithms::{self, Engine, LinkKind, Mapping, Topology};
 use crate::bootstrap::{Health, Member};
 use crate::config::Config;
 use crate::device::Device;
@@ -66,12 +66,13 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         .map(|gpu| peer_access::connect(gpu, &neighbours, &cards, config, &health))
         .transpose()?
         .unwrap_or_default();
-    let is_direct = |peer: &usize| access.regions.iter().any(|(linked, ..)| linked == peer);
+    let is_direct = |peer: &usize| access.kind(*peer) != LinkKind::HostMemory;
+    let (identity, bus_id) = (cards[0].beacon.1, gpu.as_ref().map(|gpu| &*gpu.info().identity.bus_id));
     let shared = neighbours.share_memory(
         &neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect::<Vec<_>>(),
+        bus_id,
     )?;
     let remote: Vec<_> = peers.iter().copied().filter(|peer| !neighbours.ranks.contains(peer)).collect();
-    let (identity, bus_id) = (cards[0].beacon.1, gpu.as_ref().map(|gpu| &*gpu.info().identity.bus_id));
     let trial = Trial { member, health: &health, config, sizing, key: identity, gpu: bus_id, peers: &remote };
     let fabric = if topology.hosts() > 1 { trial.run()? } else { None };
     let sizing = match (topology.engine(), topology.seats(), &fabric) {

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::machine::Examiner;
 use super::question::Question;
+use super::speeds::Speeds;
 use crate::device::Device;
 use crate::device::gpu::{Info, Reach, Survey, Vendor};
 use crate::error::Result;
@@ -12,6 +13,7 @@ const REPAIR_DRIVER: &str = "see whether the vendor's own tool (rocminfo, nvidia
                              repair the driver if not; CONVOKE_DEVICE=host does without GPUs";
 const REPAIR_LINK: &str =
     "boot with iommu=pt, and turn off access control services (ACS) on the PCIe bridges";
+const REPAIR_CACHING: &str = "install a newer ROCm; gfx1200 and gfx1201 get uncached memory only from 7.2 on";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Runtime {
@@ -26,6 +28,8 @@ pub(super) struct Runtime {
     pub gpus: Vec<Gpu>,
     /// One for each pair of usable GPUs.
     pub links: Vec<Link>,
+    /// Of the same pairs, or of two ranks on the only GPU.
+    pub speeds: Vec<Speeds>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -64,6 +68,7 @@ impl Examiner<'_> {
             absence: None,
             gpus: Vec::new(),
             links: Vec::new(),
+            speeds: Vec::new(),
         };
         self.prober.renew();
         let survey = self.prober.ask::<Survey>(Question::Survey(vendor));
@@ -97,9 +102,14 @@ impl Examiner<'_> {
             });
         }
         for (index, &(a, is_coherent)) in usable.iter().enumerate() {
-            let links =
-                usable[index + 1..].iter().map(|&(b, too)| self.link(vendor, a, b, is_coherent && too));
-            runtime.links.extend(links);
+            for &(b, too) in &usable[index + 1..] {
+                let (link, speeds) = self.link(vendor, a, b, is_coherent && too);
+                runtime.links.push(link);
+                runtime.speeds.extend(speeds);
+            }
+        }
+        if let [(only, _)] = usable[..] {
+            runtime.speeds.extend(self.time(only, only));
         }
         runtime
     }
@@ -118,7 +128,7 @@ impl Examiner<'_> {
             .ok()
     }
 
-    fn link(&mut self, vendor: Vendor, a: Device, b: Device, is_coherent: bool) -> Link {
+    fn link(&mut self, vendor: Vendor, a: Device, b: Device, is_coherent: bool) -> (Link, Option<Speeds>) {
         let claim: Result<Reach> = self.prober.ask(Question::Claim(a, b));
         let claimed = match (&claim, vendor) {
             (Ok(Reach::Fast), Vendor::Hip) => "xGMI",
@@ -133,7 +143,10 @@ impl Examiner<'_> {
         match claim {
             // What the user has turned off is no problem.
             _ if !self.config.peer_access => {}
-            Err(cause) => self.problems.error(cause, "set NCCL_P2P_DISABLE=1, and look in `dmesg` for the cause"),
+            Err(cause) => {
+                self.problems.error(cause, "set NCCL_P2P_DISABLE=1, and look in `dmesg` for the cause");
+                return (link, None);
+            }
             Ok(Reach::None(why)) => self.problems.warn(
                 format_args!("{a} and {b} talk through host memory, which is slower: {why}"),
                 "if these cards support peer access, put them under one PCIe root complex and turn on Above 4G \
@@ -143,24 +156,42 @@ impl Examiner<'_> {
                 "GPUs talk through host memory, which is slower: this HIP has no uncached memory",
                 "install ROCm 6 or later",
             ),
-            Ok(_) => link.proven = Some(self.prove(a, b)),
+            Ok(_) => {
+                let speeds = self.prove(a, b);
+                link.proven = Some(speeds.as_ref().is_some_and(|it| it.uses_peer_memory || it.is_coherent == Some(true)));
+                return (link, speeds);
+            }
         }
-        link
+        (link, self.time(a, b))
     }
 
-    fn prove(&mut self, a: Device, b: Device) -> bool {
-        let proof = self.prober.ask(Question::Prove(a, b));
+    /// For ranks whose link needs no proof.
+    fn time(&mut self, a: Device, b: Device) -> Option<Speeds> {
+        self.prober
+            .ask(Question::Prove(a, b))
+            .inspect_err(|cause| self.problems.failure(cause, REPAIR_DRIVER))
+            .ok()
+    }
+
+    fn prove(&mut self, a: Device, b: Device) -> Option<Speeds> {
+        let proof: Result<Speeds> = self.prober.ask(Question::Prove(a, b));
+        let mut warn = |flaw, fix| {
+            let claim = format_args!("the driver claims peer access between {a} and {b}");
+            self.problems.warn(
+                format_args!("{claim}, but {flaw}, so they talk through host memory, which is slower"),
+                fix,
+            );
+        };
         match &proof {
-            Ok(true) => {}
-            Ok(false) => self.problems.warn(
-                format_args!(
-                    "the driver claims peer access between {a} and {b}, but test data does not arrive, so they \
-                     talk through host memory, which is slower"
-                ),
-                REPAIR_LINK,
-            ),
-            Err(cause) => self.problems.error(cause, format_args!("set NCCL_P2P_DISABLE=1; to get it working, {REPAIR_LINK}")),
+            Ok(Speeds { uses_peer_memory: true, .. } | Speeds { is_coherent: Some(true), .. }) => {}
+            Ok(Speeds { is_coherent: Some(false), .. }) => {
+                warn("a running kernel does not see the other's writes", REPAIR_CACHING);
+            }
+            Ok(Speeds { is_coherent: None, .. }) => warn("test data does not arrive", REPAIR_LINK),
+            Err(cause) => self
+                .problems
+                .error(cause, format_args!("set NCCL_P2P_DISABLE=1; to get it working, {REPAIR_LINK}")),
         }
-        proof == Ok(true)
+        proof.ok()
     }
 }

@@ -10,6 +10,7 @@ mod network;
 mod probe;
 mod problem;
 mod question;
+mod speeds;
 mod text;
 
 use std::time::Duration;
@@ -21,6 +22,7 @@ use self::machine::Machine;
 use self::probe::Prober;
 use self::problem::{Problems, Severity};
 use self::question::{Invitation, Question, Trial};
+use self::speeds::Choice;
 use crate::cli::job::Job;
 use crate::cli::output;
 use crate::config::{self, Config};
@@ -55,6 +57,8 @@ struct Report {
     machines: Vec<Machine>,
     /// `None` if it did not finish.
     all_reduce: Option<Trial>,
+    /// Those of the all-reduce's communicator.
+    choices: Vec<Choice>,
     problems: Problems,
 }
 
@@ -98,6 +102,7 @@ impl Doctor {
             processes: 1,
             machines: Vec::new(),
             all_reduce: None,
+            choices: Vec::new(),
             problems,
         };
         Ok(Self { config: config.or_else(|_| Config::parse(|_| None))?, patience, report })
@@ -155,9 +160,9 @@ impl Doctor {
 
     fn all_reduce(&mut self, invitation: Option<Invitation>) {
         let problems = &mut self.report.problems;
-        let trial = Prober::new(self.patience).ask::<Trial>(Question::AllReduce(invitation));
+        let trial = Prober::new(self.patience).ask::<(Trial, Vec<Choice>)>(Question::AllReduce(invitation));
         match &trial {
-            Ok(Trial { wrong: 0, .. }) => {}
+            Ok((Trial { wrong: 0, .. }, _)) => {}
             Ok(_) => problems.error(
                 "the all-reduce gave wrong results",
                 "try NCCL_P2P_DISABLE=1 and CONVOKE_ZERO_COPY=0 to find the path at fault, and report it as a bug",
@@ -167,7 +172,9 @@ impl Doctor {
                 "mend any other error first; `NCCL_DEBUG=INFO convoke perf all_reduce -g 2` shows how far it gets",
             ),
         }
-        self.report.all_reduce = trial.ok();
+        if let Ok((trial, choices)) = trial {
+            (self.report.all_reduce, self.report.choices) = (Some(trial), choices);
+        }
     }
 }
 

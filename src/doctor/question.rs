@@ -5,9 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::network;
+use super::speeds::{self, Choice, Speeds};
 use crate::bootstrap::{Launch, UniqueId};
 use crate::cli::job::Job;
-use crate::communicator::{Communicator, Transport};
 use crate::config::Config;
 use crate::device::Device;
 use crate::device::gpu::{Gpu, Survey, Vendor};
@@ -22,11 +22,12 @@ pub(super) enum Question {
     Open(Device),
     /// Gives the [`Reach`](crate::device::gpu::Reach) that the driver claims.
     Claim(Device, Device),
-    /// Gives whether two ranks on these GPUs get to use that access.
+    /// Gives the [`Speeds`] that two ranks on these GPUs find, and whether they get to use that access.
     Prove(Device, Device),
     /// Gives libfabric's providers, or why there are none.
     Providers,
-    /// Among the probes of a whole job, or else among this probe's GPUs. Gives a [`Trial`].
+    /// Among the probes of a whole job, or else among this probe's GPUs. Gives a [`Trial`], and its
+    /// communicator's [`Choice`]s.
     AllReduce(Option<Invitation>),
 }
 
@@ -55,9 +56,7 @@ impl Question {
             Self::Survey(vendor) => encode(&Survey::take(vendor)),
             Self::Open(device) => encode(&Gpu::open(device)?.has_coherent_memory()),
             Self::Claim(a, b) => encode(&Gpu::open(a)?.reach(Gpu::open(b)?.info())?),
-            Self::Prove(a, b) => {
-                encode(&Communicator::threads(&[a, b])?[0].transports().contains(&Transport::PeerMemory))
-            }
+            Self::Prove(a, b) => encode(&Speeds::measure(a, b)?),
             Self::Providers => encode(&network::find_providers()),
             Self::AllReduce(invitation) => encode(&all_reduce(invitation)?),
         }
@@ -70,7 +69,7 @@ impl fmt::Display for Question {
             Self::Survey(vendor) => write!(f, "starting {vendor}"),
             Self::Open(device) => write!(f, "loading the kernels on {device}"),
             Self::Claim(a, b) => write!(f, "asking for peer access between {a} and {b}"),
-            Self::Prove(a, b) => write!(f, "testing peer access between {a} and {b}"),
+            Self::Prove(a, b) => write!(f, "testing the link between {a} and {b}"),
             Self::Providers => f.write_str("listing libfabric's providers"),
             Self::AllReduce(_) => f.write_str("the all-reduce"),
         }
@@ -81,7 +80,7 @@ pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     postcard::to_stdvec(value).map_err(|why| error!(Internal, "cannot encode a message: {why}"))
 }
 
-fn all_reduce(invitation: Option<Invitation>) -> Result<Trial> {
+fn all_reduce(invitation: Option<Invitation>) -> Result<(Trial, Vec<Choice>)> {
     let launch = |Invitation { id, rank, ranks, local_rank }| {
         let id = UniqueId::from_bytes(id.try_into().unwrap_or([0; _]))?;
         Result::<_>::Ok(Launch { rank, ranks, local_rank, id, launcher: "convoke doctor" })
@@ -89,8 +88,10 @@ fn all_reduce(invitation: Option<Invitation>) -> Result<Trial> {
     let job = Job { config: Config::from_env()?, launch: invitation.map(launch).transpose()? };
     let ranks = if job.launch.is_some() { 1 } else { Device::gpus()?.len().max(2) };
     let devices = job.devices(ranks).inspect_err(|cause| job.withdraw(ranks, cause))?;
-    let run = perf::try_all_reduce(job.join(&devices)?)?;
+    let communicators = job.join(&devices)?;
+    let choices = speeds::choices(&communicators[0]);
+    let run = perf::try_all_reduce(communicators)?;
     let wrong = run.wrong();
     let devices = run.ranks.into_iter().map(|rank| rank.device).collect();
-    Ok(Trial { devices, transports: run.transports, wrong })
+    Ok((Trial { devices, transports: run.transports, wrong }, choices))
 }

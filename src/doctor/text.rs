@@ -8,6 +8,8 @@ use super::machine::{Limits, Machine};
 use super::network::{Network, Provider};
 use super::problem::{Problem, Severity};
 use super::question::Trial;
+use super::speeds::{Choice, Speeds};
+use crate::communicator::link_records::Timing;
 use crate::error::counted;
 use crate::perf::size;
 
@@ -17,7 +19,8 @@ pub(super) fn render(report: &Report) -> String {
         .map(|name| format!(", on {} started by {name}", counted(report.processes, "process")));
     let mut parts = vec![format!("convoke {} doctor{}", report.version, job.unwrap_or_default())];
     parts.extend(report.machines.iter().map(machine));
-    parts.push(format!("All-reduce: {}", report.all_reduce.as_ref().map_or("did not finish".into(), trial)));
+    let verdict = report.all_reduce.as_ref().map_or("did not finish".into(), trial);
+    parts.push(format!("All-reduce: {verdict}{}", report.choices.iter().map(choice).collect::<String>()));
     let problems = report.problems.all();
     parts.extend(problems.iter().map(|it| problem(it, report.processes > 1)));
     let count = |severity| problems.iter().filter(|problem| problem.severity == severity).count();
@@ -67,7 +70,28 @@ fn runtime(runtime: &Runtime) -> Vec<String> {
         lines.push("peer access, as claimed/as proven:".into());
         lines.extend(matrix(runtime));
     }
+    if !runtime.speeds.is_empty() {
+        lines.push("latency and bandwidth, one way (* is in use):".into());
+        lines.push(format!("{:16}{:24}host memory", "", "peer memory"));
+        lines.extend(runtime.speeds.iter().map(speeds));
+    }
     lines
+}
+
+fn speeds(Speeds { devices: [a, b], peer_memory, host_memory, uses_peer_memory, .. }: &Speeds) -> String {
+    let thousands =
+        |figure: Option<u32>| figure.map_or("?".into(), |it| format!("{:.1}", f64::from(it) / 1e3));
+    let cell = |timing: &Option<Timing>, is_used: bool| {
+        let figures = timing.map(|it| {
+            format!("{} µs, {} GB/s", thousands(it.latency_ns), thousands(it.megabytes_per_second))
+        });
+        format!("{}{}", figures.as_deref().unwrap_or("-"), if is_used { " *" } else { "" })
+    };
+    format!("{a:8}{b:8}{:24}{}", cell(peer_memory, *uses_peer_memory), cell(host_memory, !uses_peer_memory))
+}
+
+fn choice(Choice { from_bytes, choice }: &Choice) -> String {
+    format!("\n  from {:9}{choice}", size::show(*from_bytes as _))
 }
 
 fn matrix(runtime: &Runtime) -> Vec<String> {

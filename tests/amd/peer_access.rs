@@ -3,6 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::process::Command;
+use std::thread;
 
 use convoke::Transport::{PeerMemory, SharedMemory};
 use convoke::{Communicator, Device, ErrorKind, Stream, Transport};
@@ -10,9 +11,13 @@ use convoke::{Communicator, Device, ErrorKind, Stream, Transport};
 use crate::support::{in_child, in_processes};
 use crate::{needs_code, stand_in, warnings, workload};
 
+mod speeds;
+
 const ACCESS: &str = "STAND_IN_PEER_ACCESS";
 const NOT_OFFERED: &str = "offers no peer access";
 const LOST: &str = "iommu=pt";
+const STALE: &str = "a running kernel";
+const VERSION: &str = "STAND_IN_HIP_VERSION";
 
 #[derive(Clone, Copy)]
 struct Expected {
@@ -103,6 +108,64 @@ fn a_link_that_loses_writes_one_way_is_given_up_at_both_ends() {
 }
 
 #[test]
+fn a_link_whose_writes_only_later_kernels_see_is_found_out() {
+    [2, 5].into_iter().for_each(|cards| check(cards, &[(ACCESS, "stale")], all_detour(STALE)));
+    check(4, &[(ACCESS, "stale:3>1")], some_detour("kernel of rank 1 did not see what rank 3 wrote"));
+}
+
+#[test]
+fn gfx1201_has_peer_access_from_hip_7_2_on() {
+    if needs_code("gfx1201").is_some() {
+        let cards = ("STAND_IN_ARCHS", "gfx1201");
+        check(2, &[cards, (VERSION, "7.1")], all_detour("before ROCm 7.2"));
+        check(2, &[cards, (VERSION, "7.2")], DIRECT);
+    }
+}
+
+/// Its third kernel is the one that rank 0's running kernel waits for.
+#[test]
+fn a_sender_that_is_later_than_its_watcher_lasts_does_not_fail_the_link() {
+    let late = [("STAND_IN_SLOW", "hipModuleLaunchKernel:3"), ("STAND_IN_SLOW_MS", "1500")];
+    for (access, expected) in [("full", DIRECT), ("stale:1>0", all_detour(STALE))] {
+        let Some(variables) = stand_in(&[(ACCESS, access)]) else { return };
+        let prepare = |rank, command: &mut Command| {
+            command.envs(variables.clone()).envs(late.into_iter().filter(|_| rank == 1));
+        };
+        check_processes(2, prepare, Device::Hip, expected);
+    }
+}
+
+#[test]
+fn ranks_that_share_cards_get_the_verdicts_of_their_cards() {
+    let devices = [0, 1, 1, 0].map(Device::Hip);
+    for (access, expected) in [("full", DIRECT), ("stale", some_detour(STALE))] {
+        let Some(variables) = stand_in(&[(ACCESS, access)]) else { return };
+        let prepare = |command: &mut Command| _ = command.envs(variables.clone());
+        in_child(prepare, || {
+            warnings::collect();
+            let ranks = Communicator::threads(&devices).unwrap();
+            assert_eq!(ranks[0].transports(), expected.transports);
+            workload::run_all(&ranks);
+            warnings::expect(expected.warning);
+        });
+        check_processes(devices.len(), |_, command| prepare(command), |rank| devices[rank], expected);
+    }
+}
+
+/// Their tests share each card's stream, so a watcher of one can stand in the way of a sender of another.
+#[test]
+fn communicators_that_start_at_once_all_get_their_links() {
+    let Some(variables) = stand_in(&[]) else { return };
+    let start = |order: [usize; 2]| {
+        assert_eq!(Communicator::threads(&order.map(Device::Hip)).unwrap()[0].transports(), [PeerMemory]);
+    };
+    let orders = [[0, 1], [1, 0], [0, 1], [1, 0]];
+    let body =
+        || thread::scope(|scope| orders.into_iter().for_each(|order| _ = scope.spawn(move || start(order))));
+    in_child(|command| _ = command.envs(variables.clone()), body);
+}
+
+#[test]
 fn a_small_bar_rules_out_the_pcie_links_of_its_card() {
     let small = ("STAND_IN_LARGE_BAR", "1,1,0");
     check(3, &[small], some_detour("0000:e2:00.0 has no large BAR"));
@@ -111,9 +174,19 @@ fn a_small_bar_rules_out_the_pcie_links_of_its_card() {
 }
 
 #[test]
-fn hip_5_keeps_flags_in_pinned_memory_and_hip_7_does_not() {
-    check(3, &[("STAND_IN_HIP_VERSION", "5")], all_detour("no uncached memory"));
-    check(3, &[("STAND_IN_HIP_VERSION", "7")], DIRECT);
+fn every_hip_starts_and_has_peer_access_if_it_has_uncached_memory() {
+    check(3, &[(VERSION, "5")], all_detour("no uncached memory"));
+    check(2, &[(VERSION, "5.7")], DIRECT);
+    check(3, &[(VERSION, "7")], DIRECT);
+}
+
+#[test]
+fn host_memory_is_uncached_where_there_is_a_gfx950() {
+    let settings = [("STAND_IN_DEVICES", "3"), ("STAND_IN_ARCHS", "gfx1030,gfx1030,gfx950"), (VERSION, "7")];
+    let Some(variables) = stand_in(&settings) else { return };
+    // The stand-in ends the process at any other pin. Few compilers know the card, so it has no rank.
+    let body = || workload::run_all(&Communicator::threads(&[0, 1].map(Device::Hip)).unwrap());
+    in_child(|command| _ = command.envs(variables.clone()).env("NCCL_P2P_DISABLE", "1"), body);
 }
 
 #[test]
@@ -124,12 +197,13 @@ fn a_driver_that_fails_to_enable_access_leads_through_the_host() {
 
 #[test]
 fn a_failed_export_or_import_leads_through_the_host() {
-    for call in ["hipIpcGetMemHandle", "hipIpcOpenMemHandle"] {
+    let export = ("hipIpcGetMemHandle", "set HSA_ENABLE_IPC_MODE_LEGACY=0");
+    for (call, cause) in [export, ("hipIpcOpenMemHandle", "hipIpcOpenMemHandle failed")] {
         let Some(variables) = stand_in(&[]) else { return };
         let prepare = |rank, command: &mut Command| {
             command.envs(variables.clone()).envs((rank == 1).then_some(("STAND_IN_FAIL", call)));
         };
-        check_processes(2, prepare, Device::Hip, all_detour(call));
+        check_processes(2, prepare, Device::Hip, all_detour(cause));
     }
 }
 
@@ -144,7 +218,9 @@ fn cards_of_different_architectures_work_together() {
     let architectures = ["gfx1030", "gfx1100", "gfx90a", "gfx1201"];
     if architectures.into_iter().try_for_each(needs_code).is_some() {
         let list = architectures.join(",");
-        [2, 5, 8].into_iter().for_each(|cards| check(cards, &[("STAND_IN_ARCHS", &list)], DIRECT));
+        [2, 5, 8]
+            .into_iter()
+            .for_each(|cards| check(cards, &[("STAND_IN_ARCHS", &list), (VERSION, "7.2")], DIRECT));
     }
 }
 
@@ -175,10 +251,26 @@ fn cards_are_recognised_whatever_their_numbers() {
 }
 
 #[test]
-fn cards_that_are_hidden_from_each_other_go_through_the_host() {
+fn hidden_cards_that_need_a_flush_go_through_the_host() {
     let [hip, rocr] = ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
     check_views(&[], &[(hip, "0"), (hip, "1"), (rocr, "2")], all_detour("_VISIBLE_DEVICES"));
     check_views(&[], &[(hip, "0,1,2"), (hip, "1,0"), (rocr, "2")], some_detour("_VISIBLE_DEVICES"));
+}
+
+#[test]
+fn hidden_cards_that_need_no_flush_are_peers_if_they_pass_the_test() {
+    if needs_code("gfx90a").is_some() {
+        let [hip, rocr] = ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+        let (cards, views) = (("STAND_IN_ARCHS", "gfx90a"), [(hip, "0"), (hip, "1,0"), (rocr, "2")]);
+        check_views(&[cards], &views, DIRECT);
+        check_views(&[cards, ("STAND_IN_LINK", "xgmi")], &views, DIRECT);
+        check_views(&[cards, (ACCESS, "false:2>0")], &views, some_detour(LOST));
+        check_views(
+            &[cards, (ACCESS, "none")],
+            &[(hip, "0"), (rocr, "2")],
+            all_detour("hipIpcOpenMemHandle"),
+        );
+    }
 }
 
 #[test]

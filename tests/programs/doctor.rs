@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::program::{assert_says, column, host, isolate, json, mpirun, output, stand_in};
-use crate::support::{report, skip, tools};
+use crate::support::{Process, report, skip, skip_without_gpu, tools};
 
 const FAILED: i32 = 1;
 const WARNED: i32 = 3;
@@ -63,6 +63,25 @@ fn sound_gpus_are_listed_with_their_proven_links() {
         json!({"devices": ["hip:0", "hip:1"], "transports": ["peer memory"], "wrong": 0})
     );
     assert_eq!(found["problems"], json!([]));
+}
+
+/// Only figures that no link could have fail this.
+#[test]
+fn links_are_timed_on_a_real_gpu() {
+    if convoke::Device::gpus().unwrap_or_default().is_empty() {
+        return skip_without_gpu();
+    }
+    for p2p_disable in ["0", "1"] {
+        let mut command = host("convoke doctor --json");
+        let said = Process::run(command.env_remove("CONVOKE_DEVICE").env("NCCL_P2P_DISABLE", p2p_disable));
+        let found: Value = serde_json::from_str(&said.output).unwrap();
+        let runtimes = found["machines"][0]["runtimes"].as_array().unwrap();
+        let speeds = runtimes.iter().find_map(|runtime| runtime["speeds"].get(0)).unwrap();
+        report(speeds);
+        let timing = &speeds[if speeds["uses_peer_memory"] == true { "peer_memory" } else { "host_memory" }];
+        assert!((100..50_000).contains(&timing["latency_ns"].as_u64().unwrap()), "{speeds}");
+        assert!((500..20_000_000).contains(&timing["megabytes_per_second"].as_u64().unwrap()), "{speeds}");
+    }
 }
 
 #[test]

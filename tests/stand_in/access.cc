@@ -1,9 +1,12 @@
-// Decides what becomes of a kernel's access to memory: it works, it is lost, it stalls, or it faults.
+// Decides what becomes of a kernel's access to memory: it works, it is lost or held back, it stalls, or
+// it faults. Also says how long it takes.
 #include <unistd.h>
 
+#include <utility>
 #include <vector>
 
-#include "blocks.h"
+#include "access.h"
+#include "backlog.h"
 #include "memory.h"
 #include "settings.h"
 
@@ -13,8 +16,13 @@ namespace {
 // A region that the running device may touch.
 struct Window {
   Region region;
-  bool is_own, loses_writes;
+  bool is_own;
+  Link link;
+  Speed speed;
 };
+
+// What the accesses of this thread's blocks have taken.
+thread_local uint64_t picoseconds;
 
 [[noreturn]] void fault(const void* address, size_t len, const char* why) {
   const Launch& launch = current_launch();
@@ -28,7 +36,8 @@ Window open_window(const void* address, size_t len, int device) {
   if (!region) fault(address, len, "they are not allocated, imported or pinned");
   if (!region->holds(address, len)) fault(address, len, "they run past the end of their memory");
   int card = card_of(device);
-  if (!region->is_on_card() || region->card == card) return {*region, region->is_on_card(), false};
+  if (!region->is_on_card()) return {*region, false, Link::Sound, settings().host_speed};
+  if (region->card == card) return {*region, true, Link::Sound, settings().own_speed};
   // An import enables access for the importing device.
   if (region->device != device && !has_enabled_access(device, region->card))
     fault(address, len, "they are a peer's, and access to it is not enabled");
@@ -37,7 +46,9 @@ Window open_window(const void* address, size_t len, int device) {
   Link link = settings().links[card][region->card];
   if (link == Link::Stalls)
     for (lock.unlock();;) pause();
-  return {*region, false, link == Link::LosesWrites};
+  Speed speed = settings().peer_speed;
+  if (link == Link::Slow) speed = {speed.latency_ns * 10, speed.megabytes_per_second / 10};
+  return {*region, false, link, speed};
 }
 
 // Each thread remembers its windows, so that accesses do not need the lock.
@@ -57,17 +68,43 @@ const Window& window_at(const void* address, size_t len) {
   return cache.windows.emplace_back(open_window(address, len, device));
 }
 
+// A launch's blocks share the link.
+void spend_bandwidth(const Window& window, size_t len) {
+  picoseconds += len * current_launch().blocks * 1'000'000 / window.speed.megabytes_per_second;
+}
+
 }  // namespace
 
-void check_load(const void* address, size_t len) { window_at(address, len); }
+// Polls are free, since their number differs from run to run.
+void check_load(const void* address, size_t len) {
+  const Window& window = window_at(address, len);
+  if (len > sizeof(uint64_t)) spend_bandwidth(window, len);
+}
 
-bool store_lands(const void* address, size_t len) {
+bool store_lands(const void* address, size_t len, const void* value) {
   note_progress();
-  return !window_at(address, len).loses_writes;
+  const Window& window = window_at(address, len);
+  if (len > sizeof(uint64_t)) spend_bandwidth(window, len);
+  // A single word is a flag, and is charged with the wait for its answer.
+  if (len == sizeof(uint64_t)) picoseconds += 2 * window.speed.latency_ns * 1000;
+  if (window.link == Link::Stale && value)
+    window.region.backlog->add(static_cast<const char*>(address) - window.region.start, value, len);
+  return window.link != Link::LosesWrites && window.link != Link::Stale;
 }
 
 void check_update(const void* address, size_t len) {
   if (!window_at(address, len).is_own) fault(address, len, "an atomic update needs the device's own memory");
+}
+
+unsigned long long nanoseconds() {
+  constexpr uint64_t kInterruption = 2'000'000'000;
+  thread_local std::pair<int, uint64_t> latest;
+  auto& launch = static_cast<const NumberedLaunch&>(current_launch());
+  // Every block's clock starts at its first reading.
+  std::pair now(launch.device, launch.number);
+  if (std::exchange(latest, now) == now) return (picoseconds + 999) / 1000;
+  picoseconds = settings().interrupt && launch.number % settings().interrupt == 0 ? kInterruption : 0;
+  return 0;
 }
 
 }  // namespace stand_in

@@ -22,11 +22,14 @@ unsigned thread_index();
 unsigned block_index();
 void block_barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE());
 void relax();
+// The block's clock. Only its accesses move it, each by what the settings say of its link, so that
+// timings are the same on every run.
+unsigned long long nanoseconds();
 
 // These end the process unless this device may access `len` bytes, aligned to `len`, at `address`.
 void check_load(const void* address, size_t len);
-// False if the link loses the store.
-bool store_lands(const void* address, size_t len);
+// False if the link loses the store of `value`, or keeps it for later kernels.
+bool store_lands(const void* address, size_t len, const void* value = nullptr);
 // A read-modify-write needs the device's own memory, as PCIe may have no atomics.
 void check_update(const void* address, size_t len);
 

@@ -2,12 +2,14 @@
 #include "memory.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <string>
 
+#include "backlog.h"
 #include "pages.h"
 #include "settings.h"
 #include "streams.h"
@@ -20,7 +22,7 @@ namespace {
 
 constexpr unsigned hipDeviceMallocFinegrained = 1, hipDeviceMallocUncached = 3;
 constexpr unsigned hipHostRegisterPortable = 1, hipHostRegisterMapped = 2;
-constexpr unsigned hipIpcMemLazyEnablePeerAccess = 1;
+constexpr unsigned hipExtHostRegisterUncached = 0x8000'0000;
 
 // An importer opens the exporter's memfd through /proc. Its mapping then outlives the exporter.
 struct IpcHandle {
@@ -33,6 +35,23 @@ auto& regions = *new std::map<const void*, Region>;
 size_t bytes_used[kMaxCards];
 
 void* add(const Region& region) { return regions.emplace(region.start, region).first->second.start; }
+
+bool has_stale_link_to(int card) {
+  for (const auto& from : settings().links)
+    if (from[card] == Link::Stale) return true;
+  return false;
+}
+
+Backlog* map_backlog(int file, size_t size, int card) {
+  if (!has_stale_link_to(card)) return nullptr;
+  return static_cast<Backlog*>(pages::map_annex(file, size, sizeof(Backlog)));
+}
+
+bool sees_a_gfx950() {
+  for (int card : settings().visible)
+    if (settings().cards[card].architecture == "gfx950") return true;
+  return false;
+}
 
 const Region& region_starting_at(const void* start, Region::Type type, hipError_t otherwise) {
   auto found = regions.find(start);
@@ -49,6 +68,7 @@ Region retire(const void* start, Region::Type type, hipError_t otherwise) {
   // The lock was released meanwhile.
   Region region = region_starting_at(start, type, otherwise);
   regions.erase(start);
+  if (region.backlog) munmap(region.backlog, sizeof(Backlog));
   // Release: pairs with the check of a kernel's cached regions in access.cc.
   regions_ended.fetch_add(1, std::memory_order_release);
   return region;
@@ -62,7 +82,7 @@ void allocate(void** address, size_t size) {
   int device = current_device(), card = card_of(device);
   require(size <= settings().memory - bytes_used[card], hipErrorOutOfMemory);
   // A process that is out of descriptors can still allocate, though not export.
-  int file = pages::create(size);
+  int file = pages::create(size, sizeof(Backlog));
   char* start;
   try {
     start = pages::map(file, size);
@@ -71,7 +91,7 @@ void allocate(void** address, size_t size) {
     throw;
   }
   pages::poison(start, size);
-  *address = add({Region::Allocated, start, size, card, device, file});
+  *address = add({Region::Allocated, start, size, card, device, file, map_backlog(file, size, card)});
   bytes_used[card] += size;
   live.bytes += size;
   live.allocations++;
@@ -82,7 +102,7 @@ uint64_t inode_of(int file) {
   return fstat(file, &status) == 0 ? status.st_ino : 0;
 }
 
-char* map_exported(const IpcHandle& handle) {
+Region map_exported(const IpcHandle& handle, int device) {
   std::string path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
   // Once the allocation is freed, the number may name another file, which is not ours to open.
   struct stat status;
@@ -95,7 +115,9 @@ char* map_exported(const IpcHandle& handle) {
   require(number >= 0, errno == EMFILE ? hipErrorOutOfMemory : hipErrorInvalidDevicePointer);
   File file{number};
   require(inode_of(file.number) == handle.inode, hipErrorInvalidDevicePointer);
-  return pages::map(file.number, handle.size);
+  int card = handle.card;
+  char* start = pages::map(file.number, handle.size);
+  return {Region::Imported, start, handle.size, card, device, -1, map_backlog(file.number, handle.size, card)};
 }
 
 }  // namespace
@@ -105,6 +127,13 @@ const Region* region_at(const void* address) {
   if (next == regions.begin()) return nullptr;
   const Region& region = std::prev(next)->second;
   return region.holds(address, 1) ? &region : nullptr;
+}
+
+void deliver_backlogs(int device) {
+  if (!has_stale_link_to(card_of(device))) return;
+  std::lock_guard lock(state);
+  for (auto& [start, region] : regions)
+    if (region.type == Region::Allocated && region.device == device) region.backlog->deliver(region.start);
 }
 
 void map_register(uint32_t* address) {
@@ -126,7 +155,7 @@ HIP_API hipError_t hipMalloc(void** address, size_t size) {
 HIP_API hipError_t hipExtMallocWithFlags(void** address, size_t size, unsigned flags) {
   return serve(__func__, Kind::Fallible, [&] {
     require(flags <= hipDeviceMallocFinegrained ||
-            (flags == hipDeviceMallocUncached && settings().hip_version >= 6));
+            (flags == hipDeviceMallocUncached && settings().has_hip(5, 6)));
     allocate(address, size);
   });
 }
@@ -146,7 +175,11 @@ HIP_API hipError_t hipFree(void* address) {
 
 HIP_API hipError_t hipHostRegister(char* start, size_t size, unsigned flags) {
   return serve(__func__, Kind::Fallible, [&] {
-    require(start && size && !(flags & ~(hipHostRegisterPortable | hipHostRegisterMapped)));
+    unsigned known = hipHostRegisterPortable | hipHostRegisterMapped;
+    if (settings().has_hip(7, 0)) known |= hipExtHostRegisterUncached;
+    require(start && size && !(flags & ~known));
+    if (sees_a_gfx950() && !(flags & hipExtHostRegisterUncached))
+      fatal("a gfx950 would cache the host memory at %p", start);
     forbid_during_capture();
     require(pages::are_mapped(start, size));
     bool is_free = !region_at(start) && regions.lower_bound(start) == regions.lower_bound(start + size);
@@ -198,13 +231,14 @@ HIP_API hipError_t hipIpcGetMemHandle(IpcHandle* handle, void* address) {
 
 HIP_API hipError_t hipIpcOpenMemHandle(void** address, IpcHandle handle, unsigned flags) {
   return serve(__func__, Kind::Fallible, [&] {
+    unsigned hipIpcMemLazyEnablePeerAccess = settings().has_hip(6, 0) ? 1 : 0;
     require(address && flags == hipIpcMemLazyEnablePeerAccess);
     require(handle.magic == IpcHandle::kMagic && handle.card < settings().cards.size());
     require(handle.process != uint64_t(getpid()), hipErrorInvalidContext);
     forbid_during_capture();
     int device = current_device(), card = handle.card;
     require(settings().links[card_of(device)][card] != Link::Absent, hipErrorInvalidDevicePointer);
-    *address = add({Region::Imported, map_exported(handle), handle.size, card, device});
+    *address = add(map_exported(handle, device));
     live.imports++;
   });
 }

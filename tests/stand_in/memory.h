@@ -7,6 +7,8 @@
 
 namespace stand_in {
 
+class Backlog;
+
 struct Region {
   enum Type { Allocated, Imported, Pinned, Register };
 
@@ -23,6 +25,8 @@ struct Region {
   int card = -1, device = -1;
   // The memfd behind an allocation.
   int file = -1;
+  // For memory on a card to which a stale link leads.
+  Backlog* backlog = nullptr;
 };
 
 // The region that `address` lies in, if any.
@@ -30,6 +34,9 @@ const Region* region_at(const void* address);
 
 // Grows whenever a region ends, so that kernels know to drop the regions they have cached.
 extern std::atomic<uint64_t> regions_ended;
+
+// Lets the kernel that starts on `device` see what came over stale links. Takes the lock itself.
+void deliver_backlogs(int device);
 
 // Lets kernels write to a device's register.
 void map_register(uint32_t* address);

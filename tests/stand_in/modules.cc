@@ -5,8 +5,10 @@
 #include <cstring>
 #include <set>
 #include <string>
+#include <utility>
 
-#include "blocks.h"
+#include "access.h"
+#include "memory.h"
 #include "settings.h"
 #include "streams.h"
 
@@ -24,7 +26,7 @@ constexpr std::pair<const char*, unsigned> kMachines[] = {
     {"gfx1010", 0x33}, {"gfx1030", 0x36}, {"gfx1031", 0x37}, {"gfx1032", 0x38}, {"gfx1033", 0x39},
     {"gfx1034", 0x3e}, {"gfx1035", 0x3d}, {"gfx1036", 0x45}, {"gfx1100", 0x41}, {"gfx1101", 0x46},
     {"gfx1102", 0x47}, {"gfx1103", 0x44}, {"gfx1150", 0x43}, {"gfx1151", 0x4a}, {"gfx1200", 0x48},
-    {"gfx1201", 0x4e},
+    {"gfx1201", 0x4e}, {"gfx950", 0x4f},  {"gfx1152", 0x55}, {"gfx1153", 0x58}, {"gfx1250", 0x49},
 };
 
 struct Module {
@@ -39,10 +41,11 @@ struct Function {
 
 Handles<Module> modules(&live.modules);
 Handles<Function> functions;
+uint64_t launches[kMaxCards];
 
 bool is_for(const Elf64_Ehdr& header, const std::string& architecture) {
-  // HIP 5.2 reads no code object later than version 4, which has the number 2 here.
-  if (settings().hip_version == 5 && header.e_ident[EI_ABIVERSION] > 2) return false;
+  // Early HIP 5 reads no code object later than version 4, which has the number 2 here.
+  if (!settings().has_hip(5, 6) && header.e_ident[EI_ABIVERSION] > 2) return false;
   for (auto [name, machine] : kMachines)
     if (architecture == name) return (header.e_flags & 0xff) == machine;
   return false;
@@ -127,9 +130,16 @@ HIP_API hipError_t hipModuleLaunchKernel(void* function_handle, unsigned grid_x,
     require(grid_x && block_x && block_x <= kMaxThreads, hipErrorInvalidConfiguration);
     if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes)
       fatal("only launches in one dimension, without dynamic shared memory, are implemented");
-    auto launch = std::make_shared<Launch>(Launch{function->kernel, stream->device, grid_x, block_x, {}});
+    auto launch = std::make_shared<NumberedLaunch>(
+        NumberedLaunch{{function->kernel, stream->device, grid_x, block_x, {}}, ++launches[stream->device]});
     memcpy(launch->arguments, arguments_from(parameters, extra), kArgumentBytes);
-    stream->enqueue([launch] { run_grid(*launch); });
+    // HIP 5.2 overlooks the capture.
+    auto capture = settings().has_hip(5, 3) ? stream->capture : std::exchange(stream->capture, nullptr);
+    stream->enqueue([launch] {
+      deliver_backlogs(launch->device);
+      run_grid(*launch);
+    });
+    stream->capture = capture;
   });
 }
 

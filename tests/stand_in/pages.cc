@@ -35,11 +35,17 @@ char* reserve(char* at, size_t len) {
 
 }  // namespace
 
-int create(size_t size) {
+int create(size_t size, size_t annex) {
   int file = memfd_create("stand-in", MFD_CLOEXEC);
-  if (file < 0 || ftruncate(file, span(size)) == 0) return file;
+  if (file < 0 || ftruncate(file, span(size) + annex) == 0) return file;
   close(file);
   return -1;
+}
+
+void* map_annex(int file, size_t size, size_t annex) {
+  void* start = mmap(nullptr, annex, PROT_READ | PROT_WRITE, MAP_SHARED, file, span(size));
+  if (start == MAP_FAILED) fatal("cannot map the annex of an allocation");
+  return start;
 }
 
 char* map(int file, size_t size) {

@@ -9,8 +9,10 @@
 
 namespace stand_in::pages {
 
-// A memfd with room for `size` bytes, or -1.
-int create(size_t size);
+// A memfd with room for `size` bytes and, behind them, `annex` bytes for the stand-in itself; or -1.
+int create(size_t size, size_t annex);
+// Maps the annex of such a file, or ends the process. `munmap` undoes this.
+void* map_annex(int file, size_t size, size_t annex);
 // Maps `size` bytes of such a file, or of fresh memory if `file` is -1. Throws if it cannot.
 char* map(int file, size_t size);
 // Fills the ends of new bytes, and the slack around them, with garbage.

@@ -29,7 +29,7 @@ DEVICE u64 load_acquire(const u64* at) {
 }
 
 DEVICE void store_relaxed(u64* at, u64 value) {
-  if (stand_in::store_lands(at, sizeof *at)) __atomic_store_n(at, value, __ATOMIC_RELAXED);
+  if (stand_in::store_lands(at, sizeof *at, &value)) __atomic_store_n(at, value, __ATOMIC_RELAXED);
 }
 
 // A pair must be aligned as a whole, but only its words are atomic.
@@ -39,13 +39,13 @@ DEVICE Pair load_pair(const u64* at) {
 }
 
 DEVICE void store_pair(u64* at, Pair pair) {
-  if (!stand_in::store_lands(at, sizeof pair)) return;
+  if (!stand_in::store_lands(at, sizeof pair, &pair)) return;
   __atomic_store_n(at, pair.first, __ATOMIC_RELAXED);
   __atomic_store_n(at + 1, pair.second, __ATOMIC_RELAXED);
 }
 
 DEVICE void store_register(u32* at, u32 value) {
-  if (stand_in::store_lands(at, sizeof *at)) __atomic_store_n(at, value, __ATOMIC_RELAXED);
+  if (stand_in::store_lands(at, sizeof *at, &value)) __atomic_store_n(at, value, __ATOMIC_RELAXED);
 }
 
 DEVICE void fence_release() { __atomic_thread_fence(__ATOMIC_RELEASE); }
@@ -70,7 +70,7 @@ DEVICE Pack load_pack(const u8* at) {
 DEVICE Pack load_shared_pack(const u8* at) { return load_pack(at); }
 
 DEVICE void store_pack(u8* at, Pack pack) {
-  if (stand_in::store_lands(at, sizeof pack)) *(Pack*)at = pack;
+  if (stand_in::store_lands(at, sizeof pack, &pack)) *(Pack*)at = pack;
 }
 
 // Not every host compiler has a 16-bit float. Its exponent's bias is 112 less than a float's.
