@@ -35,12 +35,12 @@
 //! the rank at fault.
 
 mod algorithms;
-mod bootstrap;
 mod call;
 #[cfg(feature = "programs")]
 mod cli;
 mod communicator;
 mod config;
+mod control;
 mod device;
 #[cfg(feature = "programs")]
 mod doctor;
@@ -63,12 +63,12 @@ mod variables;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-pub use bootstrap::UniqueId;
 pub use call::MAX_RANKS;
 #[cfg(feature = "programs")]
 #[doc(hidden)]
 pub use cli::run_program;
 pub use communicator::{Communicator, Transport, shutdown};
+pub use control::UniqueId;
 pub use device::gpu::{DeviceBuffer, Graph, Stream};
 pub use device::{Device, MemoryInfo};
 pub use error::{Error, ErrorKind, Result};

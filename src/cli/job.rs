@@ -6,10 +6,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::task::Task;
-use crate::bootstrap::{Launch, Member};
 use crate::call::MAX_RANKS;
 use crate::communicator::{Communicator, Starting, detect_device};
 use crate::config::Config;
+use crate::control::{Launch, Member};
 use crate::device::Device;
 use crate::error::{Error, Result, error};
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::neighbours::{Neighbours, unreadable};
-use crate::bootstrap::Parcel;
+use crate::control::Parcel;
 use crate::error::{Result, error};
 
 /// Why a link is not in device memory.

@@ -3,8 +3,8 @@
 use super::Transport;
 use super::card::Card;
 use crate::algorithms::{Engine, Mapping, Topology};
-use crate::bootstrap::Peer;
 use crate::config::ignored_variables;
+use crate::control::Peer;
 use crate::error::counted;
 use crate::executor::Setting;
 

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::algorithms::{Engine, Mapping, Topology};
-use crate::bootstrap::Peer;
 use crate::config::Config;
+use crate::control::Peer;
 use crate::device::gpu::Info;
 use crate::error::{Result, error};
 use crate::executor::gpu::MAX_LANES;

@@ -11,8 +11,8 @@ use serde_bytes::ByteArray;
 use super::Communicator;
 use super::rank::Rank;
 use super::start::{Starting, equip};
-use crate::bootstrap::{Health, Member, UniqueId};
 use crate::config::Config;
+use crate::control::{Health, Member, UniqueId};
 use crate::error::{Error, Result, error};
 
 /// What a rank keeps for the sake of the communicators that are made from it.

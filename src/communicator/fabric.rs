@@ -15,8 +15,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{LONGEST_SLEEP, network};
-use crate::bootstrap::{Health, Member, Need, own_addresses};
 use crate::config::Config;
+use crate::control::{Health, Member, Need, own_addresses};
 use crate::error::{Error, Result, error};
 use crate::executor::Sizing;
 

@@ -16,7 +16,7 @@ use super::neighbours::Neighbours;
 use super::peer_access::Link;
 use super::probe::{AREA_BYTES, INTERRUPTED_NS, Job, Probe, Role};
 use crate::algorithms::{LinkKind, Speed};
-use crate::bootstrap::Parcel;
+use crate::control::Parcel;
 use crate::device::gpu::Memory;
 use crate::error::{Error, Result};
 

@@ -36,8 +36,8 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::rank::{Executor, HostRank, LONGEST_SLEEP, Rank};
 pub(crate) use self::start::{Starting, detect_device};
-use crate::bootstrap::{Launch, UniqueId};
 use crate::config::Config;
+use crate::control::{Launch, UniqueId};
 use crate::device::Device;
 use crate::error::{Result, error};
 

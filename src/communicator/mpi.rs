@@ -3,7 +3,7 @@
 use mpi::traits::{Communicator as MpiCommunicator, Root};
 
 use super::Communicator;
-use crate::bootstrap::UniqueId;
+use crate::control::UniqueId;
 use crate::device::Device;
 use crate::error::{Error, Result, error};
 
@@ -35,7 +35,7 @@ impl Communicator {
 /// This process's place in its job, if an MPI launcher started it. MPI has been finalised by the time that
 /// this returns, so a rank that fails later can leave without waiting for the others.
 #[cfg(feature = "programs")]
-pub(crate) fn launch() -> Result<Option<crate::bootstrap::Launch>> {
+pub(crate) fn launch() -> Result<Option<crate::control::Launch>> {
     /// Twice what Open MPI takes on a few hosts.
     const MPI_DESCRIPTORS: usize = 32;
 
@@ -58,7 +58,7 @@ pub(crate) fn launch() -> Result<Option<crate::bootstrap::Launch>> {
         .ok_or_else(|| error!(InvalidUsage, "MPI has been started already"))?;
     let world = universe.world();
     let (rank, ranks, local_rank) = (world.rank() as usize, world.size() as usize, local_rank(&world));
-    Ok(Some(crate::bootstrap::Launch { rank, ranks, local_rank, id: share_id(&world)?, launcher: "MPI" }))
+    Ok(Some(crate::control::Launch { rank, ranks, local_rank, id: share_id(&world)?, launcher: "MPI" }))
 }
 
 /// Rank 0's new id, or its reason for having none.

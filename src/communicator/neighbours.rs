@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::algorithms::Topology;
-use crate::bootstrap::{Member, Parcel};
+use crate::control::{Member, Parcel};
 use crate::error::{Error, Result, error};
 use crate::executor::{DevicePort, Path, Paths, Sizing};
 use crate::request::Route;

@@ -6,7 +6,7 @@ use convoke_transports::fabric::Fabric;
 use convoke_transports::tcp::{Receiver, Sender};
 
 use super::fabric::unusable;
-use crate::bootstrap::Member;
+use crate::control::Member;
 use crate::error::Result;
 use crate::executor::{Path, Paths, Setting, Sizing};
 use crate::request::Route;

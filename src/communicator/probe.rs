@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 use convoke_transports::{Backoff, Segment};
 
-use crate::bootstrap::Health;
 use crate::config::Config;
+use crate::control::Health;
 use crate::device::gpu::{Gpu, Memory};
 use crate::error::{Error, Result, error};
 

@@ -9,8 +9,8 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::rank::Rank;
 use super::{Communicator, setup};
-use crate::bootstrap::{Health, Member, UniqueId};
 use crate::config::Config;
+use crate::control::{Health, Member, UniqueId};
 use crate::device::Device;
 use crate::error::{Error, Result, error};
 

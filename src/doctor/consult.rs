@@ -6,11 +6,11 @@ use std::time::Duration;
 use crossbeam_channel::RecvTimeoutError;
 
 use super::question::Invitation;
-use crate::bootstrap::{Launch, UniqueId};
 use crate::cli::job::{self, Job};
 use crate::cli::task::Task;
 use crate::communicator::Communicator;
 use crate::config::Config;
+use crate::control::{Launch, UniqueId};
 use crate::device::Device;
 use crate::error::Result;
 

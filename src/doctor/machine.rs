@@ -10,8 +10,8 @@ use super::gpus::Runtime;
 use super::network::Network;
 use super::probe::Prober;
 use super::problem::Problems;
-use crate::bootstrap;
 use crate::config::{Config, ignored_variables};
+use crate::control;
 use crate::device::gpu::Vendor;
 use crate::perf::size;
 
@@ -51,7 +51,7 @@ impl Machine {
     pub fn examine(config: &Config, prober: &mut Prober, problems: &mut Problems) -> Self {
         let mut examiner = Examiner { prober, problems, config };
         Self {
-            hostname: bootstrap::hostname(),
+            hostname: control::hostname(),
             kernel: rustix::system::uname().release().to_string_lossy().into(),
             runtimes: Vendor::ALL.map(|vendor| examiner.runtime(vendor)).into(),
             network: examiner.network(),

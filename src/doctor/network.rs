@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::machine::Examiner;
 use super::question::Question;
-use crate::bootstrap;
+use crate::control;
 
 /// Providers that cannot carry a message of this size are of no use.
 const SLOT_BYTES: usize = 512 << 10;
@@ -41,10 +41,10 @@ pub(super) struct Provider {
 impl Examiner<'_> {
     pub fn network(&mut self) -> Network {
         let fix = "name an interface of this host in NCCL_SOCKET_IFNAME, or unset it";
-        let offered = bootstrap::own_addresses(self.config).inspect_err(|why| self.problems.error(why, fix));
+        let offered = control::own_addresses(self.config).inspect_err(|why| self.problems.error(why, fix));
         let offered = offered.unwrap_or_default();
         let interface = |(name, address)| Interface { name, address, offered: offered.contains(&address) };
-        let interfaces = bootstrap::interfaces().unwrap_or_default().into_iter().map(interface).collect();
+        let interfaces = control::interfaces().unwrap_or_default().into_iter().map(interface).collect();
         let providers = self.providers();
         Network { interfaces, absence: providers.clone().err(), providers: providers.unwrap_or_default() }
     }

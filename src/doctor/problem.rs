@@ -58,7 +58,7 @@ impl Problems {
     }
 
     fn note(&mut self, severity: Severity, what: String, fix: String) {
-        self.add(Problem { severity, what, fix, hosts: vec![crate::bootstrap::hostname()] });
+        self.add(Problem { severity, what, fix, hosts: vec![crate::control::hostname()] });
     }
 
     fn add(&mut self, problem: Problem) {

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::network;
 use super::speeds::{self, Choice, Speeds};
-use crate::bootstrap::{Launch, UniqueId};
 use crate::cli::job::Job;
 use crate::config::Config;
+use crate::control::{Launch, UniqueId};
 use crate::device::Device;
 use crate::device::gpu::{Gpu, Survey, Vendor};
 use crate::error::{Result, error};

@@ -18,7 +18,7 @@ use convoke_transports::tcp::{Receiver, Sender};
 pub(crate) use sizing::Sizing;
 
 use crate::algorithms::Topology;
-use crate::bootstrap::Health;
+use crate::control::Health;
 use crate::device::gpu::Memory;
 
 /// What an executor knows of its communicator.

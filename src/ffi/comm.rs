@@ -11,8 +11,8 @@ use super::operator::Operators;
 use super::table::Table;
 use super::task::Task;
 use super::window::Windows;
-use crate::bootstrap::{Policy, UniqueId};
 use crate::communicator::{Communicator, Starting};
+use crate::control::{Policy, UniqueId};
 use crate::error::{Result, error};
 
 pub(super) static COMMS: Table<Comm> = Table::new("communicator");

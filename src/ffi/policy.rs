@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::boundary::{export, extend};
 use super::comm::COMMS;
 use super::table::Handle;
-use crate::bootstrap::Policy;
+use crate::control::Policy;
 use crate::error::{Result, error};
 
 const DEFER_DEATHS: c_int = 1;

@@ -7,8 +7,8 @@ use convoke_transports::tcp::{Inbound, Outbound};
 use convoke_transports::{Fifo, Geometry, Network, Port, Segment};
 
 use super::layout::Link;
-use crate::bootstrap::{Health, Need};
 use crate::call::Descriptor;
+use crate::control::{Health, Need};
 use crate::device::gpu::{Gpu, Memory};
 use crate::error::{Error, Result};
 use crate::executor::{DevicePort, Path};

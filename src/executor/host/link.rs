@@ -6,8 +6,8 @@ use convoke_transports::tcp::{MAX_PIECES, Piece, Receiver, Sender, Taken};
 use convoke_transports::{Fifo, Geometry, Segment};
 
 use super::Turn;
-use crate::bootstrap::Need;
 use crate::call::Descriptor;
+use crate::control::Need;
 use crate::error::{Error, Result, error};
 use crate::executor::Path;
 

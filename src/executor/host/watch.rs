@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::bootstrap::Health;
 use crate::call::Descriptor;
+use crate::control::Health;
 use crate::error::Result;
 use crate::executor::reported::Reported;
 use crate::status::Fault;

@@ -163,7 +163,7 @@ pub(crate) fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bootstrap::tests::settings;
+    use crate::control::tests::settings;
 
     fn chosen(variables: &[(&str, &str)]) -> Result<String> {
         let host = [

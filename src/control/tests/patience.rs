@@ -6,10 +6,10 @@ use std::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::bootstrap::dial::{History, Miss};
-use crate::bootstrap::group::Group;
-use crate::bootstrap::message::Fate;
-use crate::bootstrap::service::Service;
+use crate::control::dial::{History, Miss};
+use crate::control::group::Group;
+use crate::control::message::Fate;
+use crate::control::service::Service;
 
 fn miss(letter: char) -> Miss {
     match letter {

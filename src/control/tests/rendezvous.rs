@@ -3,10 +3,10 @@
 use std::net::{TcpListener, TcpStream};
 
 use super::*;
-use crate::bootstrap::dial::Miss;
-use crate::bootstrap::id::Venue;
-use crate::bootstrap::roster::Answer;
-use crate::bootstrap::service::Service;
+use crate::control::dial::Miss;
+use crate::control::id::Venue;
+use crate::control::roster::Answer;
+use crate::control::service::Service;
 
 /// The error of each of these ranks, with its count of ranks.
 fn failures(id: &UniqueId, claims: &[(usize, usize)], config: &Config) -> Vec<Error> {

@@ -7,9 +7,9 @@ use proptest::prelude::*;
 use serde::Serialize;
 
 use super::*;
-use crate::bootstrap::address::Address;
-use crate::bootstrap::handshake::{Hello, Purpose, Reply, Secret, Side};
-use crate::bootstrap::roster::{Claim, Roster};
+use crate::control::address::Address;
+use crate::control::handshake::{Hello, Purpose, Reply, Secret, Side};
+use crate::control::roster::{Claim, Roster};
 
 fn call(id: &UniqueId) -> TcpStream {
     let Address::Tcp(address) = id.ticket().unwrap().addresses[1] else { panic!("no TCP address") };

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::{Action, Judge};
-use crate::bootstrap::message::{News, State};
-use crate::bootstrap::report::Stall;
+use crate::control::message::{News, State};
+use crate::control::report::Stall;
 use crate::error::error;
 
 /// The age at which a wait is worth a warning.

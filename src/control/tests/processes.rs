@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use rustix::process::{Resource, Rlimit, Signal, getpid, kill_process, setrlimit};
 
 use super::*;
-use crate::bootstrap::service::Service;
+use crate::control::service::Service;
 
 /// Tells a copy its rank and the id.
 const ROLE: &str = "CONVOKE_TEST_ROLE";

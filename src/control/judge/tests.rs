@@ -4,9 +4,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::bootstrap::group::Card;
-use crate::bootstrap::handshake::Secret;
-use crate::bootstrap::tests::{all_reduce, assert_says, seeded};
+use crate::control::group::Card;
+use crate::control::handshake::Secret;
+use crate::control::tests::{all_reduce, assert_says, seeded};
 use crate::error::ErrorKind;
 use crate::number::DataType;
 
