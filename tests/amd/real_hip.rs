@@ -17,6 +17,15 @@ const CARDS: [Device; 2] = [Device::Hip(0), Device::Hip(1)];
 /// Where Debian 12 has HIP 5.2.3.
 const HIP_5: &str = "/usr/lib/x86_64-linux-gnu/libamdhip64.so.5";
 
+/// `None`, with the test reported as skipped, if that HIP is missing.
+pub fn with_hip_5(mut driver: FakeDriver) -> Option<FakeDriver> {
+    driver.hip = HIP_5.into();
+    if !driver.hip.exists() {
+        skip(format_args!("{HIP_5} is missing"));
+    }
+    driver.hip.exists().then_some(driver)
+}
+
 fn on_fake_driver(body: impl FnOnce()) {
     if let Some(driver) = FakeDriver::new() {
         in_child(|command| _ = driver.prepare(command), body);
@@ -118,6 +127,17 @@ fn rocm_path_and_hip_path_win_over_the_systems_hip() {
         let output = asked(Some((name, &prefix)));
         assert!(output.contains(&format!("({}/lib/libamdhip64.so.6)", prefix.display())), "{output}");
     }
+}
+
+#[test]
+fn hip_5_starts_on_both_cards_and_links_them_through_the_host() {
+    let Some(driver) = FakeDriver::new().and_then(with_hip_5) else { return };
+    let body = || {
+        warnings::collect();
+        assert_eq!(Communicator::threads(&CARDS).unwrap()[0].transports(), [Transport::SharedMemory]);
+        warnings::expect(Some("this HIP has no uncached memory"));
+    };
+    in_child(|command| _ = driver.prepare(command), body);
 }
 
 #[test]
