@@ -6,6 +6,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod answers;
 mod code_objects;
 mod exit_race;
 mod fake_driver;

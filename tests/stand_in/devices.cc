@@ -110,15 +110,15 @@ HIP_API hipError_t hipDeviceGetAttribute(int* value, Attribute attribute, int de
 HIP_API hipError_t hipDeviceGetName(char* name, int len, int device) {
   return serve(__func__, Kind::Plain, [&] {
     card_of(device);
-    require(name && len >= int(sizeof kName));
-    strcpy(name, kName);
+    require(name && len > 0 && (len >= int(sizeof kName) || !settings().is_hip_5()));
+    snprintf(name, len, "%s", kName);
   });
 }
 
 HIP_API hipError_t hipDeviceGetPCIBusId(char* id, int len, int device) {
   return serve(__func__, Kind::Plain, [&] {
     require(id && len > 0);
-    require(snprintf(id, len, "0000:%02x:00.0", 0xe0 + card_of(device)) < len);
+    require(snprintf(id, len, "0000:%02x:00.0", 0xe0 + card_of(device)) < len || settings().is_hip_5());
   });
 }
 

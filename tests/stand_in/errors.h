@@ -13,6 +13,7 @@
   X(hipErrorInvalidImage, 200)                \
   X(hipErrorInvalidContext, 201)              \
   X(hipErrorNoBinaryForGpu, 209)              \
+  X(hipErrorSharedObjectInitFailed, 303)      \
   X(hipErrorInvalidHandle, 400)               \
   X(hipErrorIllegalState, 401)                \
   X(hipErrorNotFound, 500)                    \

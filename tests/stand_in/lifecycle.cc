@@ -66,8 +66,8 @@ struct Teardown {
 } registered_at_load;
 
 void initialise(const char* function) {
-  bool is_init_of_hip_5 = settings().hip_version == 5 && !strcmp(function, "hipInit");
-  require(!settings().visible.empty(), is_init_of_hip_5 ? hipErrorInvalidDevice : hipErrorNoDevice);
+  if (settings().is_hip_5() && !strcmp(function, "hipInit")) require(!settings().cards.empty(), hipErrorInvalidDevice);
+  else require(!settings().visible.empty(), hipErrorNoDevice);
   static Teardown registered_by_first_init;
 }
 
@@ -94,6 +94,7 @@ Fault hang(&Settings::hang, "hanging"), slow(&Settings::slow, "slow"), fail(&Set
 
 void enter(const char* function, Kind kind) {
   latest_call = function;
+  if (settings().trace) fprintf(stderr, "stand-in: call of %s\n", function);
   calls_in_flight++;
   if (is_torn_down) fatal("%s was called after teardown began", function);
   pid_t me = getpid(), first = 0;
@@ -152,7 +153,7 @@ void* new_handle() {
 }
 
 HIP_API hipError_t hipInit(unsigned flags) {
-  return serve(__func__, Kind::Fallible, [&] { require(flags == 0); });
+  return serve(__func__, Kind::Fallible, [&] { require(flags == 0 || settings().is_hip_5()); });
 }
 
 HIP_API hipError_t hipRuntimeGetVersion(int* version) {

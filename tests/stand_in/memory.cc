@@ -156,6 +156,8 @@ HIP_API hipError_t hipExtMallocWithFlags(void** address, size_t size, unsigned f
   return serve(__func__, Kind::Fallible, [&] {
     require(flags <= hipDeviceMallocFinegrained ||
             (flags == hipDeviceMallocUncached && settings().has_hip(5, 6)));
+    bool has_fine_grained = settings().is_xgmi || !settings().is_hip_5();
+    require(flags != hipDeviceMallocFinegrained || has_fine_grained, hipErrorOutOfMemory);
     allocate(address, size);
   });
 }
@@ -177,7 +179,8 @@ HIP_API hipError_t hipHostRegister(char* start, size_t size, unsigned flags) {
   return serve(__func__, Kind::Fallible, [&] {
     unsigned known = hipHostRegisterPortable | hipHostRegisterMapped;
     if (settings().has_hip(7, 0)) known |= hipExtHostRegisterUncached;
-    require(start && size && !(flags & ~known));
+    require(start && (settings().is_hip_5() || !(flags & ~known)));
+    require(size, settings().is_hip_5() ? hipErrorOutOfMemory : hipErrorInvalidValue);
     if (sees_a_gfx950() && !(flags & hipExtHostRegisterUncached))
       fatal("a gfx950 would cache the host memory at %p", start);
     forbid_during_capture();
@@ -208,7 +211,7 @@ HIP_API hipError_t hipHostUnregister(void* start) {
 HIP_API hipError_t hipMemGetAddressRange(void** start, size_t* size, void* address) {
   return serve(__func__, Kind::Plain, [&] {
     const Region* region = region_at(address);
-    require(start && size && region, hipErrorInvalidDevicePointer);
+    require(start && size && region, settings().is_hip_5() ? hipErrorInvalidDevicePointer : hipErrorNotFound);
     *start = region->start;
     *size = region->size;
   });
@@ -217,7 +220,8 @@ HIP_API hipError_t hipMemGetAddressRange(void** start, size_t* size, void* addre
 HIP_API hipError_t hipIpcGetMemHandle(IpcHandle* handle, void* address) {
   return serve(__func__, Kind::Fallible, [&] {
     require(handle);
-    const Region& region = region_starting_at(address, Region::Allocated, hipErrorInvalidValue);
+    hipError_t unknown = settings().is_hip_5() ? hipErrorInvalidDevicePointer : hipErrorInvalidValue;
+    const Region& region = region_starting_at(address, Region::Allocated, unknown);
     require(region.file >= 0, hipErrorOutOfMemory);
     *handle = {};
     handle->magic = IpcHandle::kMagic;

@@ -90,7 +90,8 @@ HIP_API hipError_t hipModuleLoadData(void** module, const char* image) {
                 header.e_type == ET_DYN,
             hipErrorInvalidImage);
     int device = current_device();
-    require(is_for(header, settings().cards[card_of(device)].architecture), hipErrorNoBinaryForGpu);
+    require(is_for(header, settings().cards[card_of(device)].architecture),
+            settings().is_hip_5() ? hipErrorSharedObjectInitFailed : hipErrorNoBinaryForGpu);
     *module = modules.add(std::make_shared<Module>(Module{device, symbols_in(image, header)}));
   });
 }
@@ -127,7 +128,9 @@ HIP_API hipError_t hipModuleLaunchKernel(void* function_handle, unsigned grid_x,
     auto stream = stream_of(stream_handle);
     require(function->device == current_device(), hipErrorInvalidDevice);
     require(stream->device == current_device(), hipErrorInvalidHandle);
-    require(grid_x && block_x && block_x <= kMaxThreads, hipErrorInvalidConfiguration);
+    bool is_hip_5 = settings().is_hip_5();
+    require(grid_x && block_x, is_hip_5 ? hipErrorInvalidValue : hipErrorInvalidConfiguration);
+    require(block_x <= kMaxThreads, is_hip_5 ? hipErrorInvalidConfiguration : hipErrorInvalidValue);
     if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes)
       fatal("only launches in one dimension, without dynamic shared memory, are implemented");
     auto launch = std::make_shared<NumberedLaunch>(

@@ -151,6 +151,7 @@ Settings read_settings() {
   read.fail = read_calls("STAND_IN_FAIL");
   read.slow_ms = number("STAND_IN_SLOW_MS", "200", 0, INT_MAX);
   read.damaged_size = number("STAND_IN_DAMAGE", "0", 0, LONG_MAX);
+  read.trace = number("STAND_IN_TRACE", "0", 0, 1);
   read.report = number("STAND_IN_REPORT", "0", 0, 1);
   return read;
 }

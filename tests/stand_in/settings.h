@@ -28,6 +28,7 @@
 //                                  before 7.0     no uncached host memory; a call that succeeds
 //                                                 clears the last error
 //                                  before 7.2     the links into gfx1200 and gfx1201 are stale
+//                                tests/amd/answers.rs compares 5.2 and 6.3 with the real ones.
 //   STAND_IN_PEER_SPEED=         What a kernel's clock shows of a link: a flag's trip in ns, and MB/s.
 //   STAND_IN_HOST_SPEED=         Unset, they are the library's nominal figures.
 //   STAND_IN_OWN_SPEED=
@@ -47,6 +48,7 @@
 // N is done when that line no longer comes.
 //
 //   STAND_IN_DAMAGE=BYTES        A copy of exactly this size to the host arrives with one bit flipped.
+//   STAND_IN_TRACE=1             Print "stand-in: call of hipInit" and so on, for every call.
 //   STAND_IN_REPORT=1            At teardown, print "stand-in: live allocations=0 pinned=0 imports=0
 //                                streams=0 events=0 graphs=0 modules=0" to stderr.
 //
@@ -84,6 +86,7 @@ struct Settings {
   bool has_hip(int major, int minor) const {
     return hip_version > major || (hip_version == major && hip_minor >= minor);
   }
+  bool is_hip_5() const { return hip_version == 5; }
 
   std::vector<Card> cards;
   std::vector<int> visible;          // The card of each device.
@@ -98,7 +101,7 @@ struct Settings {
   Calls hang, slow, fail;
   long slow_ms;
   size_t damaged_size;
-  bool report;
+  bool trace, report;
 };
 
 const Settings& settings();
