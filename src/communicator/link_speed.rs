@@ -29,9 +29,7 @@ const SPAN_BYTES: usize = 1 << 20;
 const FIRST_BYTES: u64 = 32 << 10;
 const SAMPLE_NS: u64 = 100_000;
 const MAX_SAMPLES: usize = 10;
-/// A series ends without a result at so many interrupted samples.
-const MAX_INTERRUPTIONS: u32 = 3;
-/// When a rank's kernels have taken this long, its other peer links go untimed.
+/// When a rank's kernels have taken this long, it times nothing more.
 const BUDGET_NS: u64 = 8_000_000;
 /// A peer link is given up only if host memory is this many times as fast: it has the lower latency.
 const MARGIN: u32 = 2;
@@ -65,7 +63,7 @@ impl<'a, 'b> Timer<'a, 'b> {
             links.remove(&peer);
         }
 
-        let mut speeds = BTreeMap::new();
+        let (mut speeds, mut untimed) = (BTreeMap::new(), Vec::new());
         for peer in self.others() {
             let kind = links.get(&peer).map_or(LinkKind::HostMemory, Link::kind);
             let timing = match kind {
@@ -75,6 +73,12 @@ impl<'a, 'b> Timer<'a, 'b> {
             let speed = timing.speed(kind);
             tracing::debug!("rank {me} reaches rank {peer} over {kind}: {speed}");
             keep_slowest(&mut speeds, kind, speed);
+            untimed.extend(timing.megabytes_per_second.is_none().then_some(peer));
+        }
+        if !untimed.is_empty() {
+            tracing::info!(
+                "rank {me} could not time its links to the ranks {untimed:?}, and assumes usual speeds"
+            );
         }
 
         let gpu_ranks: Vec<_> =
@@ -159,8 +163,8 @@ impl<'a, 'b> Timer<'a, 'b> {
         const SEED: u64 = 1;
         const LOOKS: u64 = 8;
         let start = memory.address() + offset as u64;
-        let Some(writes) = self.bandwidth(Role::Write, start, len)? else { return Ok(Timing::default()) };
-        let reads = self.bandwidth(Role::Read, start, len)?;
+        let Some(writes) = self.bandwidth(Role::Write, start, len, 0)? else { return Ok(Timing::default()) };
+        let reads = self.bandwidth(Role::Read, start, len, 0)?;
         let (a, b) = (start, start + AREA_BYTES as u64);
         let jobs =
             self.probe.run(&[Job::watch(a, b, SEED, LOOKS), Job::send(b, a, SEED, None)], 1, PURPOSE)?;
@@ -183,8 +187,8 @@ impl<'a, 'b> Timer<'a, 'b> {
 
         let mut suspects = Vec::new();
         for link in self.others().iter().filter_map(|peer| links.get(peer)) {
-            if link.kind() != LinkKind::OwnMemory && recorded(link).is_none() && self.spent_ns < BUDGET_NS {
-                match self.bandwidth(Role::Write, link.addresses(0).1, len)? {
+            if link.kind() != LinkKind::OwnMemory && recorded(link).is_none() {
+                match self.bandwidth(Role::Write, link.addresses(0).1, len, 0)? {
                     Some(rate) if is_slow(link, rate) => suspects.push((link, rate)),
                     rate => record(link, rate),
                 }
@@ -202,7 +206,7 @@ impl<'a, 'b> Timer<'a, 'b> {
         if is_needed {
             take_turns(self.neighbours, &ranks, |_| {
                 for (link, first) in suspects.drain(..) {
-                    record(link, self.bandwidth(Role::Write, link.addresses(0).1, len)?.max(Some(first)));
+                    record(link, self.bandwidth(Role::Write, link.addresses(0).1, len, first)?);
                 }
                 Ok(())
             })?;
@@ -231,12 +235,16 @@ impl<'a, 'b> Timer<'a, 'b> {
             .collect()
     }
 
-    /// In MB/s, from samples that grow until the fixed costs no longer show. `None` if no kernel ran, or
-    /// if the GPU keeps turning to other work.
-    fn bandwidth(&mut self, role: Role, start: u64, len: usize) -> Result<Option<u32>> {
+    /// In MB/s, from samples that grow until one repeats the best rate so far, which is at first `known`. `None`
+    /// if no kernel ran, or if the budget ran out, as it does on a GPU that keeps turning to other work.
+    fn bandwidth(&mut self, role: Role, start: u64, len: usize, known: u32) -> Result<Option<u32>> {
         let blocks = u64::from(BLOCKS.min(self.probe.gpu.info().multiprocessors));
-        let (mut bytes, mut best, mut interruptions) = (FIRST_BYTES, 0u64, 0);
+        let fitting = |rate: u64| FIRST_BYTES.max(rate * SAMPLE_NS / 1000);
+        let (mut bytes, mut best) = (fitting(known.into()), u64::from(known));
         for _ in 0..MAX_SAMPLES {
+            if self.spent_ns >= BUDGET_NS {
+                return Ok(None);
+            }
             let share = (bytes.min(len.min(SPAN_BYTES) as u64) / blocks) & !127;
             let passes = bytes / (share * blocks);
             let job = |block| Job::stream(role, start + block * share, share, passes);
@@ -245,10 +253,6 @@ impl<'a, 'b> Timer<'a, 'b> {
             let taken_ns = jobs.iter().map(|job| job.end).max().unwrap_or(0).saturating_sub(first);
             self.spent_ns += taken_ns;
             if taken_ns > INTERRUPTED_NS {
-                interruptions += 1;
-                if interruptions == MAX_INTERRUPTIONS {
-                    return Ok(None);
-                }
                 continue;
             }
 
@@ -259,7 +263,7 @@ impl<'a, 'b> Timer<'a, 'b> {
             if is_repeated {
                 break;
             }
-            bytes = (best * SAMPLE_NS / 1000).clamp(FIRST_BYTES, 4 * bytes);
+            bytes = fitting(best).min(4 * bytes);
         }
         Ok(u32::try_from(best).ok().filter(|&rate| rate > 0))
     }

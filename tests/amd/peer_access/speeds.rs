@@ -9,7 +9,7 @@ use tracing::Level;
 
 use super::{ACCESS, DIRECT, Expected, check};
 use crate::stand_in;
-use crate::support::{Events, Process, in_child};
+use crate::support::{Events, Process, in_child, role, this_test};
 
 const PEER: (&str, &str) = ("STAND_IN_PEER_SPEED", "1100,14000");
 const HOST: (&str, &str) = ("STAND_IN_HOST_SPEED", "3200,11000");
@@ -17,6 +17,12 @@ const HOST: (&str, &str) = ("STAND_IN_HOST_SPEED", "3200,11000");
 fn doctor(settings: &[(&'static str, &str)], flags: &[&str]) -> Option<String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_convoke"));
     Some(Process::run(command.envs(stand_in(settings)?).arg("doctor").args(flags)).output)
+}
+
+/// How many kernels this test launches in a child that has `role`.
+fn launches(role: &str, settings: &[(&'static str, &str)]) -> Option<usize> {
+    let said = Process::run(this_test(role).envs(stand_in(settings)?).env("STAND_IN_TRACE", "1")).success();
+    Some(said.matches("call of hipModuleLaunchKernel").count())
 }
 
 /// What the debug log says of the link from rank 0 to rank 1, for each of two communicators.
@@ -70,6 +76,19 @@ fn a_link_whose_every_timing_is_interrupted_keeps_its_nominal_speed() {
     check(2, &[always], DIRECT);
 }
 
+/// An interrupted kernel takes 2 ms.
+#[test]
+fn ranks_on_a_gpu_that_is_always_interrupted_spend_8_ms_on_timing() {
+    if role().is_some() {
+        return std::mem::forget(Communicator::threads(&[Device::Hip(0); 4]).unwrap());
+    }
+    let Some(interrupted) = launches("ranks", &[("STAND_IN_INTERRUPT", "1"), ("NCCL_P2P_DISABLE", "1")])
+    else {
+        return;
+    };
+    assert_eq!(interrupted, 4);
+}
+
 /// Rank 0 has no part in the slow link.
 #[test]
 fn the_log_has_the_slowest_link_of_each_kind_on_the_host() {
@@ -87,16 +106,9 @@ fn the_log_has_the_slowest_link_of_each_kind_on_the_host() {
     in_child(|command| _ = command.envs(variables.clone()), body);
 }
 
-/// The stand-in says when there have been so many launches.
 #[test]
 fn a_split_only_checks_its_new_mappings() {
-    let launches = |splits: usize, count: usize| {
-        let calls = format!("hipModuleLaunchKernel:{count}");
-        let variables = stand_in(&[("STAND_IN_SLOW", &calls), ("STAND_IN_SLOW_MS", "0")])?;
-        let mut command = crate::support::this_test(splits);
-        Some(Process::run(command.envs(variables)).success().contains("stand-in: slow in"))
-    };
-    if let Some(splits) = crate::support::role() {
+    if let Some(splits) = role() {
         let ranks = Communicator::threads(&[0, 1].map(Device::Hip)).unwrap();
         let split = |rank: &Communicator| {
             (0..splits.parse().unwrap()).map(|_| rank.split(Some(0), 0).unwrap()).collect::<Vec<_>>()
@@ -107,9 +119,10 @@ fn a_split_only_checks_its_new_mappings() {
         // Their ends would launch kernels too.
         return std::mem::forget((ranks, children));
     }
-    // The first start-up takes 22 kernels. A split takes 4: each rank writes test data, and reads its peer's.
-    let Some(is_within) = launches(10, 22 + 10 * 4 + 9).map(|reached| !reached) else { return };
-    assert!(is_within && launches(10, 22 + 10 * 4).unwrap());
+    let Some(without) = launches("0", &[]) else { return };
+    // Each rank writes test data, and reads its peer's. A busy machine may repeat the first start-up's test.
+    let added = launches("20", &[]).unwrap() - without;
+    assert_eq!((added + 10) / 20, 4, "{added}");
 }
 
 #[test]
