@@ -8,8 +8,8 @@ use crate::number::Format;
 use crate::setup::Drive::{Processes, Threads};
 use crate::setup::Setup;
 
-/// Holds an input of a block for each of up to 7 ranks, and an output.
-const ROOM: usize = 4 << 20;
+/// Holds an input of a block for each of up to 8 ranks, and an output.
+const ROOM: usize = 8 << 20;
 
 macro_rules! averages_hold {
     ($($name:ident: $setup:expr;)*) => {$(
@@ -25,8 +25,13 @@ averages_hold! {
     on_gpus: Setup::new(Threads, "012", &[PeerMemory]);
     across_uneven_hosts: Setup::new(Processes, "hhhhhhh", &[SharedMemory, Tcp]).on_hosts("abcbaad");
     across_five_hosts: Setup::new(Processes, "hhhhh", &[Tcp]).on_hosts("abcde");
+    across_two_hosts_of_two: Setup::new(Processes, "hhhh", &[SharedMemory, Tcp]).on_hosts("aabb");
+    across_two_hosts_of_four: Setup::new(Processes, "hhhhhhhh", &[SharedMemory, Tcp]).on_hosts("aaaabbbb");
+    reproducibly_across_hosts: Setup::new(Processes, "hhhh", &[Tcp]).on_hosts("abcd").reproducible();
+    across_hosts_of_gpus: Setup::new(Processes, "0123", &[PeerMemory, Tcp]).on_hosts("aabb");
     across_mixed_hosts: Setup::new(Processes, "0h01h", &[PeerMemory, SharedMemory, Tcp]).on_hosts("abcab");
     on_real_gpu_threads: Setup::new(Threads, "012", &[PeerMemory]).real();
+    across_hosts_of_real_gpus: Setup::new(Processes, "0123", &[PeerMemory, Tcp]).real().on_hosts("aabb");
     across_hosts_with_a_real_gpu: Setup::new(Processes, "0hhhh", &[SharedMemory, Tcp]).real().on_hosts("abacb");
 }
 
@@ -35,11 +40,15 @@ fn check(Rank { communicator, station }: &mut Rank) {
     for (data_type, format) in DataType::ALL.iter().filter_map(|&it| Some((it, Format::of(it)?))) {
         let (size, largest, sign) = (data_type.size(), format.largest, format.sign());
         let top_power = largest >> format.fraction_bits << format.fraction_bits;
+        let inexact = if ranks.is_power_of_two() { 0 } else { 2 };
         // What all ranks give, and by how many steps of the type the result may be off: a hop rounds once.
         let equal = [
             (largest, 2),
             (sign | largest, 2),
             (top_power, 0),
+            // In f16 two of the first overflow, and four of the second.
+            (format.round(40000.0).min(largest), inexact),
+            (format.round(20000.0).min(largest), inexact),
             (format.round(1.0), 0),
             (1, 1),
             (9, 2),

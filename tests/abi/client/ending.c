@@ -172,6 +172,23 @@ SCENARIO(an_abort_calls_off_a_start) {
     OK(convokeShutdown());
 }
 
+/* NCCL's guide gives up on a split by aborting the parent, and then the child. */
+SCENARIO(an_abort_calls_off_a_non_blocking_split) {
+    ncclComm_t comms[2], child;
+    ncclUniqueId id;
+    setenv("NCCL_COMM_BLOCKING", "0", 1);
+    OK(ncclGetUniqueId(&id));
+    for (int rank = 0; rank < 2; rank++) {
+        use_device(rank);
+        CHECK(ncclCommInitRank(&comms[rank], 2, id, rank) == ncclInProgress);
+    }
+    for (int rank = 0; rank < 2; rank++) OK(settle(comms[rank]));
+    CHECK(ncclCommSplit(comms[0], 0, 0, &child, NULL) == ncclInProgress);
+    OK(ncclCommAbort(comms[0]));
+    CHECK(settle(child) != ncclSuccess);
+    OK(ncclCommAbort(child));
+}
+
 SCENARIO(a_shutdown_releases_calls_and_allows_a_new_start) {
     ncclComm_t comms[2], later;
     Rank me = {.stream = use_device(0)};
