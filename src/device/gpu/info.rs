@@ -36,7 +36,7 @@ pub(crate) struct Info {
     /// Whether all of its memory is visible on the PCIe bus.
     pub large_bar: bool,
     /// The major and minor version of its runtime.
-    release: (c_int, c_int),
+    pub(super) release: (c_int, c_int),
 }
 
 /// Names a GPU whatever list of devices a process sees. Neither half would do alone: the partitions of

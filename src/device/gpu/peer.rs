@@ -157,6 +157,7 @@ mod tests {
                 max_threads: 1,
                 queues: 1,
                 large_bar,
+                release: (6, 3),
             }
         };
         let reach = |ours: &Info, peer: Info| reach_hidden(devices.path(), ours, &peer);
