@@ -50,7 +50,8 @@ struct Head {
     theirs: [AtomicU64; 2],
     /// Nonzero once any wait has grown long, so that an idle rank's records need no scan.
     waited: AtomicU64,
-    _spare: u64,
+    /// Where a kernel puts a word of device memory that the host has asked for.
+    reading: AtomicU64,
 }
 
 #[repr(C)]
@@ -67,6 +68,9 @@ pub(crate) struct Status {
 }
 
 impl Status {
+    /// The offset of the word that a GPU rank reads its count of finished blocks through.
+    pub const READING: usize = std::mem::offset_of!(Head, reading);
+
     pub fn new(ranks: usize) -> Result<Self> {
         let pages = Segment::private(size_of::<Head>() + ranks * size_of::<Record>())
             .map_err(|cause| Error::system("map a rank's status", cause))?;

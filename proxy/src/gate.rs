@@ -185,6 +185,13 @@ impl Drop for Call {
     }
 }
 
+/// Runs `f`, for which a driver has called us, unless the gate is closed. Exit waits for it as for a call.
+pub fn callback(name: &'static str, f: impl FnOnce()) {
+    if let Ok(_call) = Call::enter(name) {
+        crate::barrier::contain(f);
+    }
+}
+
 /// Whether no other thread is in a call. This thread's own calls cannot end while it waits.
 pub(crate) fn is_quiet() -> bool {
     GATE.calls() <= OWN_CALLS.get()

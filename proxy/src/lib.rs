@@ -35,7 +35,7 @@ pub use barrier::{Drain, Stuck, on_drain, shutdown};
 pub use epoch::{Epoch, Refused};
 pub use exiting_thread::on_exiting_thread;
 pub use fd::Fd;
-pub use gate::{Gated, LoadError, Lookup, Symbols};
+pub use gate::{Gated, LoadError, Lookup, Symbols, callback};
 pub use per_process::{ForkLocal, PerProcess};
 pub use proxy::{Proxy, Stop, any_call_in_flight, spawn};
 pub use warm_up::warm_up;

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::algorithms::Topology;
 use crate::control::{Member, Parcel};
+use crate::device::gpu::host_pages;
 use crate::error::{Error, Result, error};
 use crate::executor::{DevicePort, Path, Paths, Sizing};
 use crate::request::Route;
@@ -84,13 +85,13 @@ impl<'a> Neighbours<'a> {
         }
         let (offsets, bytes) = self.lay_out(peers);
         let is_thread = |peer: usize| self.member.peers()[peer].same_process;
-        let (inbox, file) = match peers.iter().all(|&peer| is_thread(peer)) {
-            true => Segment::private(bytes).map(|pages| (pages, None)),
-            false => Segment::shared(bytes).map(|(pages, file)| (pages, Some(file))),
+        let (inbox, file) = match (peers.iter().all(|&peer| is_thread(peer)), bus_id) {
+            (true, Some(bus_id)) => host_pages(bytes, bus_id).map(|pages| (pages, None)),
+            (true, None) => Segment::private(bytes).map(|pages| (Arc::new(pages), None)),
+            (false, _) => Segment::shared(bytes).map(|(pages, file)| (Arc::new(pages), Some(file))),
         }
         .map_err(|cause| Error::system(format_args!("map {bytes} bytes of shared memory"), cause))?;
         bus_id.inspect(|bus_id| inbox.place_near(bus_id));
-        let inbox = Arc::new(inbox);
         let mine = |peer| Port {
             pages: inbox.clone(),
             offset: offsets[peers.partition_point(|&other| other < peer)],

@@ -140,13 +140,15 @@ fn map_inboxes(
     let offer = |peer: usize| {
         let is_thread = member.peers()[peer].same_process;
         let handle = (!is_thread).then(|| export(&inbox)).transpose();
+        let fd = (!is_thread).then(|| inbox.expect_receipt()).transpose()?;
         let object = is_thread.then(|| inbox.clone() as _);
         let is_fast = claims[&peer].as_ref().is_ok_and(|claim| claim.reach == Reach::Fast);
-        Ok(((offset(peer), handle, is_fast), Parcel { object, ..Parcel::default() }))
+        Ok(((offset(peer), handle, is_fast), Parcel { object, fd, ..Parcel::default() }))
     };
     let take = |peer, (offset, handle, is_fast): (_, Result<Option<IpcHandle>, _>, _), parcel: Parcel| {
+        let receipt = parcel.fd.map(|file| gpu.receipt(&file)).transpose()?;
         let memory = match handle {
-            Ok(Some(handle)) => gpu.import(&handle).map(Arc::new).map_err(|error| error.to_string()),
+            Ok(Some(handle)) => gpu.import(&handle, receipt).map(Arc::new).map_err(|error| error.to_string()),
             Ok(None) => {
                 let memory = parcel.object.and_then(|object| object.downcast::<Memory>().ok());
                 Ok(memory.ok_or_else(|| unreadable(peer))?)

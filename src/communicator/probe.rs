@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use convoke_transports::{Backoff, Segment};
+use convoke_transports::Backoff;
 
 use crate::config::Config;
 use crate::control::Health;
-use crate::device::gpu::{Gpu, Memory};
+use crate::device::gpu::{Gpu, Memory, host_pages};
 use crate::error::{Error, Result, error};
 
 /// Room for a `ProbeArea`, where a sender and a watcher meet.
@@ -115,8 +115,8 @@ pub(super) struct Probe<'a> {
 
 impl<'a> Probe<'a> {
     pub fn new(gpu: &'a Arc<Gpu>, health: &'a Health, config: &Config, rank: usize) -> Result<Self> {
-        let pages = Segment::private(MAX_JOBS * size_of::<Job>());
-        let jobs = gpu.pin(Arc::new(pages.map_err(|cause| Error::system("map a page", cause))?))?;
+        let pages = host_pages(MAX_JOBS * size_of::<Job>(), &gpu.info().identity.bus_id);
+        let jobs = gpu.pin(pages.map_err(|cause| Error::system("map a page", cause))?)?;
         // This must run out before the peers' deadline does, since it knows the cause.
         let patience = LONGEST_WAIT.min(config.start_up() / 2);
         Ok(Self { gpu, rank, health, patience, peer_access: config.peer_access, jobs, running: 0 })

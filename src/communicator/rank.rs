@@ -57,6 +57,11 @@ pub(crate) struct HostRank {
 impl Rank {
     pub(super) fn new(member: Member, device: Device, config: Config, epoch: Epoch, outfit: Outfit) -> Self {
         let Outfit { setting, executor, transports, identity, window_mapping } = outfit;
+        if let Executor::Gpu(launcher) = &executor
+            && member.peers().iter().filter(|peer| peer.same_process).count() > 1
+        {
+            launcher.lock().order.activity().mark_siblings();
+        }
         let (member, children) = (Arc::new(member), Mutex::default());
         Self {
             executor,
@@ -154,10 +159,6 @@ impl Rank {
                 }
             },
             Executor::Gpu(launcher) => {
-                // The wait for graphs covers every kernel on the device, which an abort must not wait for.
-                self.health().check()?;
-                let replayer = launcher.lock().replayer();
-                replayer.map_or(Ok(()), |gpu| gpu.synchronize_device())?;
                 while self.health().check().is_ok() && !launcher.lock().is_idle()? {
                     backoff.rest(LONGEST_SLEEP);
                 }
@@ -175,7 +176,7 @@ impl Drop for Rank {
         let launcher = launcher.get_mut();
         if launcher.has_had_windows() && self.setting.health.check().is_err() {
             self.member.leave(Departure::Aborted);
-            launcher.gpu().drop_after_kernels(self.member.clone());
+            launcher.order.activity().outlive(self.member.clone());
         }
     }
 }

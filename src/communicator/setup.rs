@@ -46,6 +46,7 @@ struct Findings {
 pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Arc<Health>) -> Result<Outfit> {
     let rank = member.rank();
     let gpu = (device != Device::Host).then(|| Gpu::open(device)).transpose()?;
+    let _start_up = gpu.as_deref().map(Gpu::start_up);
     let beacon = RandomState::new().hash_one(rank);
     let cards = member.all_gather(&Card::new(config, gpu.as_deref(), &beacon))?;
     let topology = card::topology(&cards, member.peers());

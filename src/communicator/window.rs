@@ -38,7 +38,7 @@ impl Communicator {
         let mut imports = Vec::new();
         let mut import = |(peer, offer): (usize, Offer)| {
             let (handle, offset) = offer.filter(|_| peer != me)?;
-            imports.push(tolerate(peer, gpu.import(&handle))?);
+            imports.push(tolerate(peer, gpu.import(&handle, None))?);
             imports.last().map(|memory| memory.address().wrapping_add(offset))
         };
         let starts = turn.all_gather(&offers.into_iter().enumerate().map(&mut import).collect::<Vec<_>>())?;

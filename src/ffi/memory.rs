@@ -16,7 +16,12 @@ use crate::error::{Error, Result, error};
 use crate::logging;
 
 /// The owners, by address. They are the program's, so a shutdown leaves them alone.
-static ALLOCATIONS: ForkLocal<Mutex<HashMap<usize, Box<dyn Send>>>> = ForkLocal::new();
+static ALLOCATIONS: ForkLocal<Mutex<HashMap<usize, Owner>>> = ForkLocal::new();
+
+enum Owner {
+    Host(Pages),
+    Gpu(DeviceBuffer<u8>),
+}
 
 export!(
     fn ncclMemAlloc(pointer: Out<usize>, bytes: usize) -> Result<()> {
@@ -35,22 +40,27 @@ export!(
         let address = buffer.address() as usize;
         let owner = ALLOCATIONS.get().lock().remove(&address);
         match owner {
-            None if address != 0 => Err(error!(
-                InvalidArgument,
-                "{address:#x} is not from this process's ncclMemAlloc, or has been freed"
-            )),
-            _ => Ok(()),
+            Some(Owner::Host(pages)) => drop(pages),
+            Some(Owner::Gpu(buffer)) => buffer.free(),
+            None if address == 0 => {}
+            None => {
+                return Err(error!(
+                    InvalidArgument,
+                    "{address:#x} is not from this process's ncclMemAlloc, or has been freed"
+                ));
+            }
         }
+        Ok(())
     }
 );
 
-fn allocate(device: Device, bytes: usize) -> Result<(usize, Box<dyn Send>)> {
+fn allocate(device: Device, bytes: usize) -> Result<(usize, Owner)> {
     if device == Device::Host {
         let pages = Pages::new(bytes)?;
-        return Ok((pages.address, Box::new(pages)));
+        return Ok((pages.address, Owner::Host(pages)));
     }
     let buffer = DeviceBuffer::<u8>::zeroed(device, bytes)?;
-    Ok((buffer.as_ptr() as usize, Box::new(buffer)))
+    Ok((buffer.as_ptr() as usize, Owner::Gpu(buffer)))
 }
 
 /// Private host memory.

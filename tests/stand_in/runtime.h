@@ -2,9 +2,10 @@
 //
 //   lifecycle.cc  init, teardown and injected faults    queue.cc    hardware queues
 //   devices.cc    properties and peer access            streams.cc  streams and events
-//   memory.cc     allocations, pinning and IPC          graphs.cc   capture and replay
+//   memory.cc     allocations, pinning and IPC          graphs.cc   capture and edits
 //   copies.cc     copies and fills                      modules.cc  code objects and launches
 //   blocks.cc     a kernel's blocks and threads         access.cc   what a kernel may touch
+//   replays.cc    executable graphs
 //
 // All state is under the one lock and is never destroyed, as the stand-in's threads outlive `exit`.
 #pragma once
@@ -60,9 +61,9 @@ class Handles {
   explicit Handles(long* count = nullptr, hipError_t unknown = hipErrorInvalidHandle)
       : count(count), unknown(unknown) {}
 
-  void* add(std::shared_ptr<T> object) {
+  void* add(std::shared_ptr<T> object, void* handle = new_handle()) {
     if (count) ++*count;
-    return objects.emplace(new_handle(), std::move(object)).first->first;
+    return objects.emplace(handle, std::move(object)).first->first;
   }
 
   std::shared_ptr<T> get(void* handle) const {

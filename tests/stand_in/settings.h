@@ -22,11 +22,14 @@
 //   STAND_IN_LARGE_BAR=1         A comma list of 0 and 1, repeated. Access to a card with a small
 //                                BAR is claimed all the same, and faults over PCIe.
 //   STAND_IN_HIP_VERSION=6       From 5.2 to 7.9. Alone, 5, 6 and 7 mean 5.2, 6.3 and 7.0.
-//                                  before 5.3     a kernel runs at once during a capture
+//                                  before 5.3     a kernel runs at once during a capture; no user objects
 //                                  before 5.6     no uncached memory; code objects up to version 4
 //                                  before 6.0     no attribute IsLargeBar; IPC takes the flag 0, not 1
+//                                  before 6.2     an executable graph holds no user objects
 //                                  before 7.0     no uncached host memory; a call that succeeds
 //                                                 clears the last error
+//                                  before 7.1     no stream ids; a destroy waits for the stream's work,
+//                                                 and its handle never comes again
 //                                  before 7.2     the links into gfx1200 and gfx1201 are stale
 //                                tests/amd/answers.rs compares 5.2 and 6.3 with the real ones.
 //   STAND_IN_PEER_SPEED=         What a kernel's clock shows of a link: a flag's trip in ns, and MB/s.

@@ -1,7 +1,10 @@
 // Streams and events: the order in which work reaches the hardware queues.
 #include "streams.h"
 
+#include <utility>
+
 #include "settings.h"
+#include "versions.h"
 
 namespace stand_in {
 namespace {
@@ -10,14 +13,6 @@ constexpr unsigned hipStreamNonBlocking = 1;
 constexpr unsigned hipEventBlockingSync = 1, hipEventDisableTiming = 2;
 constexpr uintptr_t hipStreamPerThread = 2;
 
-struct Event {
-  int device;
-  Point point;
-  // If it was last recorded in a capture: which, and where.
-  std::shared_ptr<Capture> capture;
-  Clock clock;
-};
-
 Handles<Stream> streams(&live.streams, hipErrorContextIsDestroyed);
 Handles<Event> events(&live.events);
 // Made at their first use, when they take a hardware queue like any other stream.
@@ -25,6 +20,9 @@ auto* const null_streams = new std::shared_ptr<Stream>[kMaxCards];
 
 // Made at their first use too, and kept for good.
 Handles<Stream> per_thread_streams;
+
+// The handle of the stream that was destroyed last, which the next one gets.
+void* vacant;
 
 // All but the null stream.
 std::vector<const Stream*> streams_on(int device) {
@@ -61,6 +59,8 @@ std::vector<Point> outstanding(void* handle) {
 
 }  // namespace
 
+std::shared_ptr<Event> event_of(void* handle) { return events.get(handle); }
+
 std::shared_ptr<Stream> stream_of(void* handle) {
   if (uintptr_t(handle) == hipStreamPerThread) {
     thread_local void* handles[kMaxCards];
@@ -84,7 +84,8 @@ HIP_API hipError_t hipStreamCreateWithPriority(void** stream, unsigned flags, in
   return serve(__func__, Kind::Fallible, [&] {
     require(stream && flags <= hipStreamNonBlocking);
     bool is_blocking = flags != hipStreamNonBlocking;
-    *stream = streams.add(std::make_shared<Stream>(current_device(), is_blocking, priority));
+    auto made = std::make_shared<Stream>(current_device(), is_blocking, priority);
+    *stream = streams.add(made, vacant ? std::exchange(vacant, nullptr) : new_handle());
   });
 }
 
@@ -94,9 +95,19 @@ HIP_API hipError_t hipStreamDestroy(void* handle) {
     auto stream = streams.get(handle);
     if (stream->capture) stream->capture->invalidate(hipErrorStreamCaptureUnsupported);
     streams.remove(handle);
-    Point(stream->last).await();
+    // Where streams have ids, this does all that HIP's manual allows, and CUDA does.
+    if (settings().has_hip(7, 1)) vacant = handle;
+    else Point(stream->last).await();
   });
 }
+
+static hipError_t get_stream_id(void* stream, unsigned long long* id) {
+  return serve("hipStreamGetId", Kind::Plain, [&] {
+    require(id);
+    *id = stream_of(stream)->id;
+  });
+}
+HIP_API_SINCE(7, 1, hipStreamGetId, get_stream_id);
 
 HIP_API hipError_t hipStreamQuery(void* stream) {
   return serve(__func__, Kind::Plain, [&] {
@@ -139,11 +150,20 @@ HIP_API hipError_t hipEventRecord(void* event_handle, void* stream_handle) {
     require(event->device == stream->device, hipErrorInvalidHandle);
     event->capture = stream->capture;
     if (stream->capture) {
-      event->clock = stream->capture->branches[stream->branch].clock;
+      event->nodes = stream->capture->branches[stream->branch].frontier;
       return;
     }
     stream->enqueue(nullptr);
     event->point = stream->last;
+  });
+}
+
+HIP_API hipError_t hipEventQuery(void* handle) {
+  return serve(__func__, Kind::Plain, [&] {
+    auto event = events.get(handle);
+    if (event->capture && !event->capture->branches.empty()) event->capture->invalidate(hipErrorCapturedEvent);
+    forbid_during_capture();
+    require(event->point.is_reached(), hipErrorNotReady);
   });
 }
 
@@ -155,7 +175,7 @@ HIP_API hipError_t hipStreamWaitEvent(void* stream_handle, void* event_handle, u
     if (event->capture) {
       require(!event->capture->branches.empty(), hipErrorCapturedEvent);
       if (!stream_handle) event->capture->invalidate(hipErrorStreamCaptureImplicit);
-      Capture::follow(event->capture, stream, event->clock);
+      Capture::follow(event->capture, stream, event->nodes);
     } else if (event->point.queue) {
       if (stream->capture) stream->capture->invalidate(hipErrorStreamCaptureIsolation);
       stream->enqueue(nullptr, {event->point});

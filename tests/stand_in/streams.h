@@ -1,6 +1,7 @@
 // Streams, events and captures. Everything here is called with the lock held.
 #pragma once
 
+#include <set>
 #include <thread>
 
 #include "queue.h"
@@ -9,8 +10,8 @@ namespace stand_in {
 
 struct Capture;
 
-// For each branch of a capture, how many of its nodes are known to have finished.
-using Clock = std::vector<size_t>;
+// Nodes of one graph, by their places in it.
+using Nodes = std::set<size_t>;
 
 struct Stream {
   Stream(int device, bool is_blocking, int priority = 0)
@@ -26,6 +27,7 @@ struct Stream {
   const bool is_blocking;
   Queue* const queue;
   Point last;
+  const unsigned long long id = uintptr_t(new_handle());
 
   std::shared_ptr<Capture> capture;
   size_t branch = 0;
@@ -35,37 +37,73 @@ struct Stream {
 // hipStreamPerThread the calling thread's own stream there.
 std::shared_ptr<Stream> stream_of(void* handle);
 
-// Work in the order of its capture. Each captured stream is a branch; branch 0 began the capture.
+struct Event {
+  int device;
+  Point point;
+  // If it was last recorded in a capture: which, and where.
+  std::shared_ptr<Capture> capture;
+  Nodes nodes;
+};
+
+// The event behind a handle.
+std::shared_ptr<Event> event_of(void* handle);
+
+// Calls its destructor when its last reference goes.
+struct UserObject {
+  ~UserObject() { destroy(value); }
+
+  void* value;
+  void (*destroy)(void*);
+};
+
 struct Graph {
   struct Node {
-    size_t branch;
-    int device;
-    Clock after;
-    Work work;
+    enum Type { Captured, Wait, Record } type;
+    Nodes after;
+    // A captured node has these. Each captured stream is a branch; branch 0 began the capture.
+    size_t branch = 0;
+    int device = 0;
+    Work work = nullptr;
+    // The others have this.
+    void* event = nullptr;
+    void* handle = new_handle();
   };
+
+  // The places of nodes, which must be this graph's and distinct.
+  Nodes find(void* const* handles, size_t count) const;
+
   std::vector<Node> nodes;
+  std::vector<std::shared_ptr<UserObject>> objects;
 };
+
+// The graph behind a handle, which may still be in capture.
+std::shared_ptr<Graph> graph_of(void* handle);
 
 enum class CaptureMode : int { Global, ThreadLocal, Relaxed };
 
 struct Capture {
   void add(size_t branch, Work work);
-  // Makes `stream`, which joins the capture if need be, wait for `clock`.
+  // Makes `stream`, which joins the capture if need be, wait for `nodes`.
   static void follow(const std::shared_ptr<Capture>& capture, const std::shared_ptr<Stream>& stream,
-                     const Clock& clock);
+                     const Nodes& nodes);
   // Fails the capture and the current call.
   [[noreturn]] void invalidate(hipError_t error);
 
   struct Branch {
     std::shared_ptr<Stream> stream;
-    Clock clock;
+    // What its next node depends on, and the handles that were last given out for that.
+    Nodes frontier;
+    std::vector<void*> handles;
   };
 
   unsigned long long id;
   CaptureMode mode;
   std::thread::id thread;
   std::vector<Branch> branches;  // Empty once it has ended.
-  Graph graph;
+  void* graph_handle;
+  std::shared_ptr<Graph> graph;
+  // Those that were taken out of a frontier by hand, and need not be rejoined.
+  Nodes dropped;
   bool is_invalid = false;
 };
 

@@ -1,157 +1,274 @@
-//! Tells the driver proxy when a rank's kernels may be running, at no driver call per launch.
+//! What a rank's kernels are doing and which memory they use, known at no driver call per launch.
 //!
-//! The host counts the blocks that it launches, and each block counts itself in GPU memory as it ends.
-//! A graph launches blocks behind our back, so a rank that was ever captured is busy until it retires.
+//! The host counts the blocks of eager launches, and each block counts itself in GPU memory as it ends.
+//! Graphs launch blocks behind our back, so each replay records an event instead.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::any::Any;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
 
 use convoke_proxy::Epoch;
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::Mutex;
 
-use super::Memory;
-use super::driver_proxy::{self, Turn};
-use super::table::{call, fetch};
+use super::uses::{Uses, overlap};
+use super::{Event, Gpu, Memory, Vendor, driver_proxy, frees};
+use crate::error::Result;
+use crate::status::Status;
 
-// Offsets in a counter.
-const FINISHED: usize = 0;
-const RETIRED: usize = 8;
+/// The ranks that live, and those that have retired with kernels still to end.
+static RANKS: Mutex<Vec<Arc<Activity>>> = Mutex::new(Vec::new());
 
-/// Shared by launches, and exclusive while the driver proxy frees. That one only ever tries the lock,
-/// so a thread may hold it for several ranks at once.
-static LAUNCHES: RwLock<()> = RwLock::new(());
-
-/// One rank's kernels. Dropping it retires it.
-pub(crate) struct Activity(Arc<Tally>);
-
-/// What an [`Activity`] and the driver proxy share.
-pub(super) struct Tally {
-    counter: Arc<Memory>,
+/// One rank's kernels. It lasts as long as the rank's graphs, and has all that their replays touch once the
+/// rank has ended.
+pub(crate) struct Activity {
+    /// Starts with the count of finished blocks.
+    state: Arc<Memory>,
+    /// The rank's [`Status`], pinned.
+    status: Memory,
+    /// Every replay records it behind its last launch.
+    pub replayed: Event,
+    /// While a graph lives, every eager launch records it. One event could not serve both: HIP skips or refuses
+    /// a wait if the stream that last recorded the event has been destroyed, or is being captured.
+    pub launched: Event,
     epoch: Epoch,
-    /// Relaxed, like `captured`: the driver proxy's last look at both is ordered by `LAUNCHES`.
-    launched: AtomicU64,
-    captured: AtomicBool,
-    retiring: AtomicBool,
-    /// The counter's latest reading. Relaxed: only the driver proxy uses it.
-    finished: AtomicU64,
+    /// The blocks of eager launches. Sequentially consistent, like `graphs`: see [`frees::await_free`].
+    blocks: AtomicU64,
+    /// The count's latest reading. The lock also guards the word of the status in which a reading arrives.
+    finished: Mutex<u64>,
+    uses: Mutex<Uses>,
+    /// How many of `recordings` live.
+    graphs: AtomicUsize,
+    recordings: Mutex<Vec<Weak<Recording>>>,
+    /// Relaxed, like `is_suspended`: the rank's owner sets them between launches.
+    has_siblings: AtomicBool,
+    is_suspended: AtomicBool,
+    is_retired: AtomicBool,
 }
 
-/// A launch in progress, which holds frees off.
-#[must_use = "frees are held off only while this lives"]
-pub(crate) struct Launching<'a> {
-    tally: &'a Tally,
-    blocks: u64,
-    _hold: RwLockReadGuard<'static, ()>,
+/// What one capture holds of one rank. The graph owns it, as does every copy and executable made of the graph,
+/// until their replays have ended.
+pub(crate) struct Recording {
+    activity: Arc<Activity>,
+    ranges: Mutex<HashSet<Range<u64>>>,
+    kept: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Activity {
-    /// In the first `u64` of `counter`, kernels count the blocks that were announced by
-    /// [`launching`](Self::launching) and have ended. Once the second is 1, they return at once.
-    pub fn new(counter: Arc<Memory>) -> Arc<Self> {
-        let tally = Arc::new(Tally {
-            counter,
+    pub fn new(state: Arc<Memory>, status: &Status) -> Result<Arc<Self>> {
+        let gpu = state.gpu().clone();
+        let activity = Arc::new(Self {
+            state,
+            status: gpu.pin(status.pages().clone())?,
+            replayed: gpu.event()?,
+            launched: gpu.event()?,
             epoch: Epoch::now(),
-            launched: AtomicU64::new(0),
-            captured: AtomicBool::new(false),
-            retiring: AtomicBool::new(false),
-            finished: AtomicU64::new(0),
+            blocks: AtomicU64::new(0),
+            finished: Mutex::new(0),
+            uses: Mutex::new(Uses::new()),
+            graphs: AtomicUsize::new(0),
+            recordings: Mutex::default(),
+            has_siblings: AtomicBool::new(false),
+            is_suspended: AtomicBool::new(false),
+            is_retired: AtomicBool::new(false),
         });
-        driver_proxy::watch(tally.clone());
-        Arc::new(Self(tally))
+        RANKS.lock().push(activity.clone());
+        Ok(activity)
     }
 
-    /// Announces `blocks` blocks, waiting first for any frees in progress.
     #[inline]
-    pub fn launching(&self, blocks: u32) -> Launching<'_> {
-        let _hold = LAUNCHES.read_recursive();
-        self.0.launched.fetch_add(blocks.into(), Relaxed);
-        Launching { tally: &self.0, blocks: blocks.into(), _hold }
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        self.state.gpu()
+    }
+
+    /// Where kernels find the rank's state and its status.
+    pub fn addresses(&self) -> (u64, u64) {
+        (self.state.address(), self.status.address())
+    }
+
+    /// Says that this process has other ranks of the communicator, for which this one's kernels wait.
+    pub fn mark_siblings(&self) {
+        self.has_siblings.store(true, Relaxed);
+    }
+
+    /// Says whether the rank's graphs are barred from replaying.
+    #[expect(dead_code, reason = "a suspend releases nothing yet")]
+    pub fn set_suspended(&self, is_suspended: bool) {
+        self.is_suspended.store(is_suspended, Relaxed);
+    }
+
+    /// Counts `blocks` that are about to be launched, and returns the count before them.
+    #[inline]
+    pub fn announce(&self, blocks: u32) -> u64 {
+        let earlier = self.blocks.fetch_add(blocks.into(), SeqCst);
+        self.await_free();
+        earlier
+    }
+
+    /// Takes an announcement back, because the launch has failed.
+    pub fn cancel(&self, blocks: u32) {
+        self.blocks.fetch_sub(blocks.into(), SeqCst);
     }
 
     /// The blocks announced so far.
-    pub fn launched(&self) -> u64 {
-        self.0.launched.load(Relaxed)
+    #[inline]
+    pub fn announced(&self) -> u64 {
+        self.blocks.load(SeqCst)
     }
 
-    /// Says that a graph may launch this rank's kernels at any time from now on.
-    pub fn mark_captured(&self) {
-        let _hold = LAUNCHES.read_recursive();
-        self.0.captured.store(true, Relaxed);
+    /// Says that the blocks announced last use `range`.
+    #[inline]
+    pub fn uses(&self, range: Range<u64>) {
+        self.uses.lock().add(range, self.announced());
     }
 
-    /// Says that no more launches will come. Never blocks.
-    pub fn retire(&self) {
-        // Release: pairs with `is_retiring`, so that the driver proxy sees the final count.
-        if !self.0.epoch.is_inherited() && !self.0.retiring.swap(true, Release) {
-            driver_proxy::wake();
-        }
-    }
-}
-
-impl Drop for Activity {
-    fn drop(&mut self) {
-        self.retire();
-    }
-}
-
-impl Launching<'_> {
-    /// Takes the announcement back, because the launch failed.
-    pub fn cancel(self) {
-        self.tally.launched.fetch_sub(self.blocks, Relaxed);
-    }
-}
-
-impl Tally {
-    /// Whether its rank is done with it. A shutdown ends every rank.
-    pub fn is_retiring(&self) -> bool {
-        // Acquire: pairs with `Activity::retire`.
-        self.retiring.load(Acquire) || self.epoch.check().is_err()
+    /// Says that a graph may launch the rank's kernels for as long as the result lives.
+    pub fn record(self: &Arc<Self>) -> Arc<Recording> {
+        self.graphs.fetch_add(1, SeqCst);
+        self.await_free();
+        let recording =
+            Arc::new(Recording { activity: self.clone(), ranges: Mutex::default(), kept: Mutex::default() });
+        let mut recordings = self.recordings.lock();
+        recordings.retain(|recording| recording.strong_count() > 0);
+        recordings.push(Arc::downgrade(&recording));
+        recording
     }
 
-    pub fn is_captured(&self) -> bool {
-        self.captured.load(Relaxed)
+    #[inline]
+    pub fn has_graphs(&self) -> bool {
+        self.graphs.load(SeqCst) > 0
     }
 
-    /// Whether every announced block has ended. Reads the counter only if the last reading leaves doubt.
-    pub fn poll(&self) -> bool {
-        if !self.was_idle() {
-            let mut bytes = [0; 8];
-            // A GPU that cannot be read has faulted, which ends all of its kernels.
-            let finished =
-                self.counter.read(FINISHED, &mut bytes).map_or(u64::MAX, |()| u64::from_ne_bytes(bytes));
-            self.finished.store(finished, Relaxed);
-        }
-        self.was_idle()
+    /// Whether every launch and replay so far has ended.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.is_past(self.announced())
     }
 
-    /// Makes any later replay of the rank's kernels return at once.
-    pub fn close(&self) {
-        if !self.is_captured() {
-            return;
-        }
-        let _ = self.counter.write(RETIRED, &1u64.to_ne_bytes());
-        // A graph may read that word for as long as the process lives.
-        self.counter.never_release();
-        // A replay may be running still, on memory of other GPUs too. A free waits for it, and unlike a
-        // synchronisation of the device it is allowed while some stream captures.
-        // SAFETY: nothing else ever sees the allocation.
-        driver_proxy::defer(&self.counter.gpu().context, Turn::Fence, |runtime| unsafe {
-            let scratch = fetch(|address| call!(runtime, allocate(address, 1)))?;
-            call!(runtime, free(scratch))
+    /// Has the driver proxy drop `value` once every launch and replay so far has ended.
+    pub fn outlive(self: &Arc<Self>, value: impl Send + 'static) {
+        let (activity, blocks) = (self.clone(), self.announced());
+        let is_due = move || activity.is_past(blocks).unwrap_or(true);
+        driver_proxy::defer_until(&self.gpu().context, is_due, move |_| {
+            drop(value);
+            Ok(())
         });
     }
 
-    fn was_idle(&self) -> bool {
-        self.finished.load(Relaxed) >= self.launched.load(Relaxed)
+    /// Says that no more launches will come, and that the abort word has disarmed the replays. No memory that
+    /// is dropped from now on is reused before the rank's kernels have ended. Never blocks.
+    pub fn retire(self: &Arc<Self>) {
+        // Release: pairs with `lives`, so that whoever sees this also sees the final count.
+        self.is_retired.store(true, Release);
+        let (waiting, leaving) = (self.clone(), self.clone());
+        driver_proxy::defer_until(
+            &self.gpu().context,
+            move || !waiting.is_busy(),
+            move |_| {
+                RANKS.lock().retain(|other| !Arc::ptr_eq(other, &leaving));
+                Ok(())
+            },
+        );
+    }
+
+    /// A shutdown ends every rank.
+    pub(super) fn lives(&self) -> bool {
+        // Acquire: pairs with `retire`.
+        !self.is_retired.load(Acquire) && self.epoch.check().is_ok()
+    }
+
+    /// A GPU that cannot be asked has faulted, which ends all of its kernels.
+    fn is_busy(&self) -> bool {
+        !self.is_idle().unwrap_or(true)
+    }
+
+    /// Whether a free that began now might wait for a kernel that in turn waits for a launch in this process.
+    /// It asks the driver nothing, so the answer is only as fresh as the last [`is_any_busy`].
+    pub(super) fn may_deadlock_a_free(&self) -> bool {
+        let may_replay = self.has_graphs() && !self.is_suspended.load(Relaxed);
+        self.has_siblings.load(Relaxed)
+            && self.lives()
+            && (may_replay || *self.finished.lock() < self.announced())
+    }
+
+    /// Whether a kernel of the rank may yet touch `range`, which has been dropped.
+    pub(super) fn may_touch(&self, range: &Range<u64>) -> bool {
+        if !self.lives() {
+            return self.is_busy();
+        }
+        let recordings: Vec<_> = self.recordings.lock().iter().filter_map(Weak::upgrade).collect();
+        let until = self.uses.lock().until(range);
+        recordings.iter().any(|recording| recording.ranges.lock().iter().any(|used| overlap(used, range)))
+            || !self.has_finished(until).unwrap_or(false)
+    }
+
+    #[inline]
+    fn await_free(&self) {
+        if self.has_siblings.load(Relaxed) {
+            frees::await_free();
+        }
+    }
+
+    /// Whether `blocks` blocks have ended, and every replay so far.
+    fn is_past(&self, blocks: u64) -> Result<bool> {
+        Ok(self.has_finished(blocks)? && (!self.has_graphs() || self.replayed.is_reached()?))
+    }
+
+    /// Reads the count only if the last reading leaves doubt.
+    fn has_finished(&self, blocks: u64) -> Result<bool> {
+        let mut finished = self.finished.lock();
+        if *finished < blocks {
+            *finished = self.read_count()?.unwrap_or(blocks);
+        }
+        Ok(*finished >= blocks)
+    }
+
+    /// `None` if the driver runs no kernels, which leaves none to wait for.
+    fn read_count(&self) -> Result<Option<u64>> {
+        const UNREAD: [u8; 8] = [0xff; 8];
+        let (gpu, mut bytes) = (self.gpu(), UNREAD);
+        if gpu.info().vendor == Vendor::Cuda {
+            self.state.read(0, &mut bytes)?;
+        } else {
+            // HIP would copy so few bytes with the CPU, past the GPU's cache. So a kernel copies them.
+            let reading = self.status.address() + Status::READING as u64;
+            self.status.write(Status::READING, &UNREAD)?;
+            gpu.probe(Some(self.state.address()), reading, 1, 0, None)?;
+            gpu.synchronize(gpu.own_stream())?;
+            self.status.read(Status::READING, &mut bytes)?;
+        }
+        Ok((bytes != UNREAD).then_some(u64::from_ne_bytes(bytes)))
     }
 }
 
-/// Holds launches off, if none is in progress and `tallies` are as idle as when they were last polled.
-/// The list is taken under the hold, so that a rank made meanwhile is in it.
-pub(super) fn hold_launches(
-    tallies: impl FnOnce() -> Vec<Arc<Tally>>,
-) -> Option<RwLockWriteGuard<'static, ()>> {
-    let hold = LAUNCHES.try_write()?;
-    tallies().iter().all(|tally| tally.was_idle() && !tally.is_captured()).then_some(hold)
+impl Recording {
+    pub fn uses(&self, range: Range<u64>) {
+        self.ranges.lock().insert(range);
+    }
+
+    pub fn keep(&self, value: Arc<dyn Any + Send + Sync>) {
+        self.kept.lock().push(value);
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        self.activity.graphs.fetch_sub(1, SeqCst);
+    }
+}
+
+/// A copy of the list, so that no lock is held while a rank is asked or dropped.
+pub(super) fn ranks() -> Vec<Arc<Activity>> {
+    RANKS.lock().clone()
+}
+
+/// Whether some kernel of ours has yet to end.
+pub(super) fn is_any_busy() -> bool {
+    ranks().iter().any(|rank| rank.is_busy())
+}
+
+/// Whether some rank has ended whose kernels have not.
+pub(super) fn is_any_leaving() -> bool {
+    ranks().iter().any(|rank| !rank.lives() && rank.is_busy())
 }

@@ -5,14 +5,16 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::{Coherence, Gpu, Memory, Stream};
+use super::frees::{self, Occasion};
+use super::{Gpu, Memory, Stream};
 use crate::device::Device;
 use crate::error::{Result, error};
 
 /// An array of `T` in a GPU's memory.
 ///
-/// Dropping it never blocks, and is safe while collectives that use it are still queued: the memory is
-/// freed in the background, once none of convoke's kernels runs.
+/// Dropping it never blocks, and is safe while collectives that use it are still queued, or recorded in a
+/// [`Graph`](super::Graph). While a GPU rank lives, the memory is kept until a later allocation frees or reuses
+/// it, so kernels of your own must be done with it by then.
 pub struct DeviceBuffer<T> {
     memory: Memory,
     len: usize,
@@ -26,7 +28,7 @@ impl<T: Pod> DeviceBuffer<T> {
         let bytes = len.checked_mul(size).ok_or_else(|| {
             error!(InvalidArgument, "{len} elements of {size} bytes are more than any memory holds")
         })?;
-        Ok(Self { memory: Gpu::open(device)?.allocate(bytes, Coherence::Device)?, len, element: PhantomData })
+        Ok(Self { memory: Gpu::open(device)?.allocate_buffer(bytes)?, len, element: PhantomData })
     }
 
     /// A copy of `values`, which is complete when this returns.
@@ -85,6 +87,12 @@ impl<T> DeviceBuffer<T> {
     /// As [`as_ptr`](Self::as_ptr), for kernels that write.
     pub fn as_mut_ptr(&mut self) -> *mut T {
         self.as_ptr().cast_mut()
+    }
+
+    /// Drops it, and unless a kernel of ours runs, frees it now. That waits for the program's own kernels.
+    pub(crate) fn free(self) {
+        drop(self);
+        frees::free_all(Occasion::Spare);
     }
 
     fn after(&self, stream: &Stream, copy: impl FnOnce() -> Result<()>) -> Result<()> {

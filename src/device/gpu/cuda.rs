@@ -2,12 +2,14 @@
 //!
 //! We work in each device's primary context, which is the one that the CUDA runtime uses too.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
 
 use super::context::Current;
 use super::info::{Traits, queues_from};
-use super::table::{Failure, Handle, INVALID_VALUE, IpcBytes, NO_DEVICE, Outcome, fetch, functions, look_up};
+use super::table::{
+    Destructor, Failure, Handle, INVALID_VALUE, IpcBytes, NO_DEVICE, Outcome, fetch, functions, look_up,
+};
 use super::{Arguments, Shape};
 
 functions! {
@@ -19,6 +21,8 @@ functions! {
     optional {
         // From 12.4 on. Before, `cuModuleGetFunction` is the way to load a kernel.
         function_load = cuFuncLoad(function: Handle);
+        // From 12.0 on.
+        stream_id = cuStreamGetId(stream: Handle, id: *mut u64);
     }
     required {
         init = cuInit(flags: c_uint);
@@ -31,7 +35,6 @@ functions! {
         device_bus_id = cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: c_int);
         // Unlike the first version, this tells the MIG instances of a card apart.
         device_uuid = cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int);
-        device_synchronize = cuCtxSynchronize();
 
         retain_context = cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
         get_context = cuCtxGetCurrent(context: *mut Handle);
@@ -75,6 +78,7 @@ functions! {
         stream_wait = cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
         event_create = cuEventCreate(event: *mut Handle, flags: c_uint);
         event_record = cuEventRecord(event: Handle, stream: Handle);
+        event_query = cuEventQuery(event: Handle);
         event_destroy = cuEventDestroy_v2(event: Handle);
 
         exchange_capture_mode = cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
@@ -85,6 +89,26 @@ functions! {
         graph_launch = cuGraphLaunch(executable: Handle, stream: Handle);
         graph_destroy = cuGraphDestroy(graph: Handle);
         executable_destroy = cuGraphExecDestroy(executable: Handle);
+
+        capture_nodes = cuStreamGetCaptureInfo_v2(
+            stream: Handle, status: *mut c_int, id: *mut u64,
+            graph: *mut Handle, nodes: *mut *const Handle, len: *mut usize
+        );
+        set_capture_nodes = cuStreamUpdateCaptureDependencies(
+            stream: Handle, nodes: *mut Handle, len: usize, flags: c_uint
+        );
+        add_wait_node = cuGraphAddEventWaitNode(
+            node: *mut Handle, graph: Handle, after: *const Handle, len: usize, event: Handle
+        );
+        add_record_node = cuGraphAddEventRecordNode(
+            node: *mut Handle, graph: Handle, after: *const Handle, len: usize, event: Handle
+        );
+        add_edges = cuGraphAddDependencies(graph: Handle, from: *const Handle, to: *const Handle, len: usize);
+        remove_edges = cuGraphRemoveDependencies(graph: Handle, from: *const Handle, to: *const Handle, len: usize);
+        user_object_create = cuUserObjectCreate(
+            object: *mut Handle, value: *mut c_void, destructor: Destructor, references: c_uint, flags: c_uint
+        );
+        graph_retain = cuGraphRetainUserObject(graph: Handle, object: Handle, references: c_uint, flags: c_uint);
     }
 }
 
@@ -208,6 +232,29 @@ impl Cuda {
         unsafe {
             self.launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, null_mut(), extra.as_mut_ptr())
         }
+    }
+
+    /// What tells `stream` from an earlier one with the same handle, whose work may still run.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be live.
+    #[inline]
+    pub unsafe fn generation(&self, stream: Handle) -> Outcome<Option<u64>> {
+        let mut id = u64::MAX;
+        // SAFETY: the caller vouches for the stream, and the id has 64 bits.
+        unsafe { self.stream_id(stream, &raw mut id) }?;
+        Ok((id != u64::MAX).then_some(id))
+    }
+
+    /// Why captures do not work, if they do not.
+    pub fn capture_flaw(&self) -> Outcome<Option<String>> {
+        Ok(None)
+    }
+
+    /// Whether a graph's user objects last until its executables are gone and their launches have ended.
+    pub fn reports_graph_ends(&self) -> Outcome<bool> {
+        Ok(true)
     }
 
     /// All of a device's memory is coherent at system scope.

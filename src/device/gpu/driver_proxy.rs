@@ -1,20 +1,18 @@
-//! The driver proxy: the one thread that releases GPU objects.
+//! The driver proxy: the thread that releases GPU objects, so that no `Drop` has to call a driver.
 //!
-//! A free waits for every kernel on its GPU, and may block other threads' launches meanwhile. If one of
-//! those kernels waits for such a launch, nothing moves again. So the proxy frees only while no kernel
-//! of ours runs anywhere in the process, and holds launches off until it is done. With nothing to free
-//! it sleeps. At a shutdown it frees what is left; at exit it leaves everything to the runtime.
+//! It releases events, streams and graphs as soon as that cannot block. Memory it frees only while no GPU rank
+//! lives: see [`frees`]. With nothing to do it sleeps. At a shutdown it releases what is left; at exit it leaves
+//! everything to the runtime.
 
 use std::mem;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use convoke_proxy::{Epoch, Stop};
 use parking_lot::{Condvar, Mutex};
 
 use super::Runtime;
-use super::activity::{self, Tally};
 use super::context::Context;
+use super::frees::{self, Occasion};
 use super::table::Outcome;
 use crate::error::{Error, Result};
 
@@ -25,35 +23,21 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// How long a shutdown waits for kernels to end, which is less than it waits for us.
 const LAST_CHANCE: Duration = Duration::from_secs(3);
 
-/// Reached only through an open GPU. A forked child cannot open one, and `defer` turns away those that
+/// Reached only through an open GPU. A forked child cannot open one, and [`accepts`] turns away those that
 /// it inherited, so the child never meets this lock.
-static STATE: Mutex<State> =
-    Mutex::new(State { garbage: Vec::new(), pending: 0, tallies: Vec::new(), running: false, woken: false });
+static STATE: Mutex<State> = Mutex::new(State { jobs: Vec::new(), running: false, woken: false });
 static WOKEN: Condvar = Condvar::new();
-static RELEASED: Condvar = Condvar::new();
 
 struct State {
-    garbage: Vec<Garbage>,
-    /// The garbage above, and that which is being released.
-    pending: usize,
-    tallies: Vec<Arc<Tally>>,
+    jobs: Vec<Job>,
     running: bool,
     woken: bool,
 }
 
-struct Garbage {
+struct Job {
     context: Context,
-    turn: Turn,
+    is_due: Box<dyn Fn() -> bool + Send>,
     release: Box<dyn FnOnce(&Runtime) -> Outcome + Send>,
-}
-
-/// The order within a batch. A block counts itself as finished a moment before it is, and only a free
-/// is sure to wait for that moment.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Turn {
-    Fence,
-    Free,
-    Rest,
 }
 
 /// What a pass leaves to do.
@@ -76,25 +60,36 @@ pub(super) fn start() -> Result<()> {
     Ok(())
 }
 
-/// Has the proxy call `release`, with the context's device current and in relaxed capture mode.
-pub(super) fn defer(
-    context: &Context,
-    turn: Turn,
-    release: impl FnOnce(&Runtime) -> Outcome + Send + 'static,
-) {
-    if context.epoch.is_inherited() || is_exiting() {
-        return;
-    }
-    let mut state = STATE.lock();
-    state.garbage.push(Garbage { context: context.clone(), turn, release: Box::new(release) });
-    state.pending += 1;
-    drop(state);
-    wake();
+/// Whether the objects of `context` are ours to release: not in a forked child, and not at exit.
+pub(super) fn accepts(context: &Context) -> bool {
+    !context.epoch.is_inherited() && !is_exiting()
 }
 
-/// Has the proxy free nothing while the kernels of `tally` may run.
-pub(super) fn watch(tally: Arc<Tally>) {
-    STATE.lock().tallies.push(tally);
+/// Has the proxy [`release`] something that never waits for a kernel.
+pub(super) fn defer(context: &Context, release: impl FnOnce(&Runtime) -> Outcome + Send + 'static) {
+    defer_until(context, || true, release);
+}
+
+/// As [`defer`], once `is_due` has said so.
+pub(super) fn defer_until(
+    context: &Context,
+    is_due: impl Fn() -> bool + Send + 'static,
+    release: impl FnOnce(&Runtime) -> Outcome + Send + 'static,
+) {
+    if accepts(context) {
+        let job = Job { context: context.clone(), is_due: Box::new(is_due), release: Box::new(release) };
+        STATE.lock().jobs.push(job);
+        wake();
+    }
+}
+
+/// Runs `calls` now, with the context's device current and in relaxed capture mode. Nobody could act on a failure.
+pub(super) fn release(context: &Context, calls: impl FnOnce(&Runtime) -> Outcome) {
+    if let Err(failure) = context.relaxed(calls)
+        && !is_exiting()
+    {
+        tracing::debug!("cannot release a GPU object: {failure}");
+    }
 }
 
 /// Asks for a pass.
@@ -104,15 +99,6 @@ pub(super) fn wake() {
         // Only after a shutdown is there no proxy. If none can be had, the work waits for the next one.
         let _ = start();
     }
-}
-
-/// Waits, for no longer than `patience`, until all garbage is released. False if there was none.
-pub(super) fn catch_up(patience: Duration) -> bool {
-    nudge();
-    let mut state = STATE.lock();
-    let had_garbage = state.pending > 0;
-    RELEASED.wait_while_for(&mut state, |state| state.pending > 0, patience);
-    had_garbage
 }
 
 fn nudge() {
@@ -142,45 +128,16 @@ fn run(stop: &Stop) {
     }
 }
 
-/// Closes the tallies that are done, and releases the garbage if no kernel is in the way.
 fn pass() -> Next {
-    let mut next = Next::Sleep;
-    for tally in tallies().iter().filter(|tally| tally.is_retiring()) {
-        if tally.poll() {
-            tally.close();
-            STATE.lock().tallies.retain(|other| !Arc::ptr_eq(other, tally));
-        } else {
-            next = Next::Poll;
-        }
-    }
+    // The lock is not held meanwhile, since a job may drop something that defers another.
+    let jobs = mem::take(&mut STATE.lock().jobs);
+    let (due, waiting): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| (job.is_due)());
+    due.into_iter().for_each(|job| release(&job.context, job.release));
+    let is_done = waiting.is_empty();
+    STATE.lock().jobs.extend(waiting);
 
-    let watched = tallies();
-    if STATE.lock().garbage.is_empty() || watched.iter().any(|tally| tally.is_captured()) {
-        return next;
-    }
-    // Counters are read before the hold: a read that queued behind a kernel must not stop its peer.
-    if !watched.iter().all(|tally| tally.poll()) {
-        return Next::Poll;
-    }
-    let Some(hold) = activity::hold_launches(tallies) else { return Next::Poll };
-    let mut batch = mem::take(&mut STATE.lock().garbage);
-    batch.sort_by_key(|garbage| garbage.turn);
-    let count = batch.len();
-    let failures: Vec<_> =
-        batch.into_iter().filter_map(|item| item.context.relaxed(item.release).err()).collect();
-    drop(hold);
-
-    STATE.lock().pending -= count;
-    RELEASED.notify_all();
-    for failure in failures.iter().filter(|_| !is_exiting()) {
-        tracing::debug!("cannot release a GPU object: {failure}");
-    }
-    next
-}
-
-/// A copy of the list, since dropping the last reference to a tally defers a free, which takes the lock.
-fn tallies() -> Vec<Arc<Tally>> {
-    STATE.lock().tallies.clone()
+    let is_freed = !frees::is_deserted() || frees::free_all(Occasion::Background);
+    if is_done && is_freed { Next::Sleep } else { Next::Poll }
 }
 
 fn is_exiting() -> bool {

@@ -5,10 +5,9 @@ use std::fmt;
 
 use parking_lot::{Mutex, ReentrantMutexGuard};
 
-use super::Stream;
 use super::context::Context;
-use super::driver_proxy::{self, Turn};
 use super::table::{Handle, call, fetch};
+use super::{Stream, activity, driver_proxy};
 use crate::error::{Result, error};
 
 /// Restricts only the capturing thread, so that ranks on other threads go on as they please.
@@ -16,6 +15,7 @@ const CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 
 /// Work that [`Stream::capture`] recorded, which can be run again and again at the cost of one launch.
 ///
+/// A replay takes its turn among a communicator's calls when it is launched, on whichever stream.
 /// A graph may outlive the communicators whose calls it holds: those calls then do nothing.
 pub struct Graph {
     context: Context,
@@ -39,8 +39,11 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         let (executable, source) = (*self.executable.get_mut(), self.source);
+        // A runtime that does not track a graph's launches may take their resources away, or wait for them.
+        let runtime = self.context.runtime.clone();
+        let is_due = move || call!(runtime, reports_graph_ends()).unwrap_or(true) || !activity::is_any_busy();
         // SAFETY: the one owner of both is gone, and the driver lets a launch in flight finish.
-        driver_proxy::defer(&self.context, Turn::Rest, move |runtime| unsafe {
+        driver_proxy::defer_until(&self.context, is_due, move |runtime| unsafe {
             if executable != Handle::NULL {
                 call!(runtime, executable_destroy(executable))?;
             }
@@ -67,6 +70,7 @@ impl<'a> Capture<'a> {
         if stream.raw().is_null() {
             return Err(error!(InvalidUsage, "the default stream cannot be captured"));
         }
+        stream.gpu().expect_capture_to_work()?;
         let turn = stream.outside_capture("begin a capture")?;
         let (context, handle) = (&stream.gpu().context, stream.raw().handle());
         // SAFETY: the stream is live, and the guard keeps the capture's end on this thread.

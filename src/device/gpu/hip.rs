@@ -1,6 +1,6 @@
 //! The HIP runtime, versions 5.2 to 7: the functions that we call, and what HIP does its own way.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
 use super::context::Current;
@@ -10,7 +10,8 @@ use super::linked::from_bindings as bind;
 #[cfg(not(feature = "hip-sys"))]
 use super::table::look_up as bind;
 use super::table::{
-    Failure, Handle, INVALID_VALUE, IpcBytes, NO_DEVICE, NOT_READY, Outcome, fetch, functions, text,
+    Destructor, Failure, Handle, INVALID_VALUE, IpcBytes, NO_DEVICE, NOT_READY, Outcome, fetch, functions,
+    text,
 };
 use super::{Arguments, Shape};
 
@@ -21,7 +22,31 @@ functions! {
         error_name = hipGetErrorName(c_int) -> *const c_char;
         take_last_error = hipGetLastError() -> c_int;
     }
-    optional {}
+    optional {
+        // From 7.1 on.
+        stream_id = hipStreamGetId(stream: Handle, id: *mut u64);
+
+        // Every release without a `capture_flaw` has these.
+        capture_nodes = hipStreamGetCaptureInfo_v2(
+            stream: Handle, status: *mut c_int, id: *mut u64,
+            graph: *mut Handle, nodes: *mut *const Handle, len: *mut usize
+        );
+        set_capture_nodes = hipStreamUpdateCaptureDependencies(
+            stream: Handle, nodes: *mut Handle, len: usize, flags: c_uint
+        );
+        add_wait_node = hipGraphAddEventWaitNode(
+            node: *mut Handle, graph: Handle, after: *const Handle, len: usize, event: Handle
+        );
+        add_record_node = hipGraphAddEventRecordNode(
+            node: *mut Handle, graph: Handle, after: *const Handle, len: usize, event: Handle
+        );
+        add_edges = hipGraphAddDependencies(graph: Handle, from: *const Handle, to: *const Handle, len: usize);
+        remove_edges = hipGraphRemoveDependencies(graph: Handle, from: *const Handle, to: *const Handle, len: usize);
+        user_object_create = hipUserObjectCreate(
+            object: *mut Handle, value: *mut c_void, destructor: Destructor, references: c_uint, flags: c_uint
+        );
+        graph_retain = hipGraphRetainUserObject(graph: Handle, object: Handle, references: c_uint, flags: c_uint);
+    }
     required {
         init = hipInit(flags: c_uint);
         version = hipRuntimeGetVersion(version: *mut c_int);
@@ -35,7 +60,6 @@ functions! {
         device_name = hipDeviceGetName(name: *mut c_char, len: c_int, device: c_int);
         device_bus_id = hipDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: c_int);
         device_uuid = hipDeviceGetUuid(uuid: *mut [u8; 16], device: c_int);
-        device_synchronize = hipDeviceSynchronize();
 
         can_access_peer = hipDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
         enable_peer_access = hipDeviceEnablePeerAccess(peer: c_int, flags: c_uint);
@@ -72,6 +96,7 @@ functions! {
         stream_wait = hipStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
         event_create = hipEventCreateWithFlags(event: *mut Handle, flags: c_uint);
         event_record = hipEventRecord(event: Handle, stream: Handle);
+        event_query = hipEventQuery(event: Handle);
         event_destroy = hipEventDestroy(event: Handle);
 
         exchange_capture_mode = hipThreadExchangeStreamCaptureMode(mode: *mut c_int);
@@ -203,6 +228,30 @@ impl Hip {
         unsafe {
             self.launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, &raw mut parameter, null_mut())
         }
+    }
+
+    /// What tells `stream` from an earlier one with the same handle, whose work may still run. The releases
+    /// without ids need none, since they let a stream's work end before they destroy it.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be live.
+    #[inline]
+    pub unsafe fn generation(&self, stream: Handle) -> Outcome<Option<u64>> {
+        // SAFETY: the caller vouches for the stream, and the id has 64 bits.
+        fetch(|id| unsafe { self.stream_id(stream, id) }).map(Some)
+    }
+
+    /// Why captures do not work, if they do not. Early releases run a module's kernel at once instead of
+    /// capturing it, and 5.6 corrupts its memory if a node that was added by hand is no leaf.
+    pub fn capture_flaw(&self) -> Outcome<Option<String>> {
+        let release @ (major, minor) = self.release()?;
+        Ok((release < (5, 7)).then(|| format!("that needs HIP 5.7 or later, and this is {major}.{minor}")))
+    }
+
+    /// Whether a graph's user objects last until its executables are gone and their launches have ended.
+    pub fn reports_graph_ends(&self) -> Outcome<bool> {
+        Ok(self.release()? >= (6, 3))
     }
 
     /// Whether the runtime has uncached memory. Fine-grained memory is no substitute: PCIe cards quietly

@@ -1,20 +1,21 @@
 //! Pins and imports. A driver allows each once in a process, so the ranks that want one share it.
+//!
+//! Undoing one waits for kernels as a free does, so it outlasts its users, and the next one may find it.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ffi::{c_int, c_uint};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
-use convoke_transports::Segment;
+use convoke_transports::{Segment, whole_pages};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::context::Context;
-use super::driver_proxy::{self, Turn};
 use super::table::{Handle, IpcBytes, Outcome, call, fetch};
-use super::{Runtime, Vendor};
+use super::{Runtime, Vendor, activity, driver_proxy};
 use crate::error::{Error, Result};
 
 /// For every device of the runtime, and addressable by kernels. The vendors number these alike.
@@ -22,8 +23,10 @@ const PIN_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 /// `hipExtHostRegisterUncached`, from HIP 7.0 on.
 const PIN_UNCACHED: c_uint = 1 << 31;
 
-/// Locked only inside [`Context::relaxed`], which a forked child never gets into.
+/// No `Drop` takes these locks. Only ranks with an open GPU do, which a forked child cannot have.
 static MAPPINGS: Mutex<BTreeMap<Key, Shared>> = Mutex::new(BTreeMap::new());
+/// What [`host_pages`] has handed out, and near which GPU.
+static HOST_PAGES: Mutex<Vec<(Weak<Segment>, String)>> = Mutex::new(Vec::new());
 
 /// Names an allocation to the other processes of its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,17 +61,19 @@ enum Key {
 }
 
 struct Shared {
-    users: usize,
+    context: Context,
+    /// Each [`Mapping`] has a copy.
+    users: Arc<()>,
     /// What the driver wants back in order to undo the mapping.
     address: Handle,
     /// Keeps pinned pages mapped for as long as a GPU can reach them, which at exit is for good.
-    _pages: Option<Arc<Segment>>,
+    pages: Option<Arc<Segment>>,
 }
 
 /// One user's share of a pin or an import.
 pub(super) struct Mapping {
     context: Context,
-    key: Key,
+    share: Option<Arc<()>>,
 }
 
 impl Mapping {
@@ -104,21 +109,70 @@ impl Mapping {
             let mut mappings = MAPPINGS.lock();
             let shared = match mappings.entry(key) {
                 Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    entry.insert(Shared { users: 0, address: map(runtime)?, _pages: pages.cloned() })
-                }
+                Entry::Vacant(entry) => entry.insert(Shared {
+                    context: context.clone(),
+                    users: Arc::new(()),
+                    address: map(runtime)?,
+                    pages: pages.cloned(),
+                }),
             };
-            shared.users += 1;
-            Ok((Self { context: context.clone(), key }, shared.address))
+            Ok((Self { context: context.clone(), share: Some(shared.users.clone()) }, shared.address))
         })
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        let key = self.key;
-        driver_proxy::defer(&self.context, Turn::Rest, move |runtime| release(runtime, key));
+        self.share = None;
+        if driver_proxy::accepts(&self.context) {
+            driver_proxy::wake();
+        }
     }
+}
+
+impl Shared {
+    fn is_unused(&self) -> bool {
+        Arc::strong_count(&self.users) == 1
+    }
+}
+
+/// At least `len` bytes of zeroed private pages near the GPU at `bus_id`, to be pinned. If they can be had, they
+/// are pinned ones that an earlier rank has left.
+pub(crate) fn host_pages(len: usize, bus_id: &str) -> std::io::Result<Arc<Segment>> {
+    let mut known = HOST_PAGES.lock();
+    known.retain(|(pages, _)| pages.strong_count() > 0);
+    let fits = |pages: &&Arc<Segment>| {
+        Arc::strong_count(pages) == 1
+            && pages.size() == whole_pages(len)
+            && known.iter().any(|(known, near)| known.as_ptr() == Arc::as_ptr(pages) && near == bus_id)
+    };
+    let left = MAPPINGS.lock().values().filter_map(|shared| shared.pages.as_ref()).find(fits).cloned();
+    drop(known);
+    if let Some(pages) = left.filter(|_| !activity::is_any_leaving()) {
+        // SAFETY: these are the segment's bytes, and neither a thread nor a kernel has any use for them.
+        unsafe { pages.as_ptr().write_bytes(0, pages.size()) };
+        return Ok(pages);
+    }
+    let pages = Arc::new(Segment::private(len)?);
+    pages.place_near(bus_id);
+    HOST_PAGES.lock().push((Arc::downgrade(&pages), bus_id.to_owned()));
+    Ok(pages)
+}
+
+/// The size of each mapping that has no user.
+pub(super) fn unused_sizes() -> Vec<usize> {
+    let size = |(key, shared): (&Key, &Shared)| match key {
+        Key::Pin { .. } => shared.pages.as_ref().map_or(0, |pages| pages.size()),
+        Key::Import { handle, .. } => handle.len,
+    };
+    MAPPINGS.lock().iter().filter(|(_, shared)| shared.is_unused()).map(size).collect()
+}
+
+/// Offers `when_idle` the release of each mapping that has no user, until it declines one.
+pub(super) fn release_each(when_idle: impl Fn(&mut dyn FnMut()) -> bool) -> bool {
+    let unused = |(key, shared): (&Key, &Shared)| shared.is_unused().then_some(*key);
+    let keys: Vec<_> = MAPPINGS.lock().iter().filter_map(unused).collect();
+    keys.into_iter().all(|key| when_idle(&mut || release(key)))
 }
 
 /// RCCL runs on gfx950 only with uncached host memory. A pin serves all devices, so one such card decides.
@@ -131,20 +185,20 @@ fn pin_flags(runtime: &Runtime) -> Outcome<c_uint> {
     Ok(PIN_PORTABLE_AND_MAPPED)
 }
 
-fn release(runtime: &Runtime, key: Key) -> Outcome {
+fn release(key: Key) {
     let mut mappings = MAPPINGS.lock();
-    let Entry::Occupied(mut entry) = mappings.entry(key) else { return Ok(()) };
-    let shared = entry.get_mut();
-    shared.users -= 1;
-    if shared.users == 0 {
-        // SAFETY: the last user is gone, and the driver proxy has waited for our kernels.
-        unsafe {
-            match key {
-                Key::Pin { .. } => call!(runtime, unpin(shared.address))?,
-                Key::Import { .. } => call!(runtime, ipc_close(shared.address))?,
-            }
+    let Some(shared) = mappings.get(&key).filter(|shared| shared.is_unused()) else { return };
+    let mut is_released = false;
+    // SAFETY: the last user is gone, and so are the kernels that it launched.
+    driver_proxy::release(&shared.context, |runtime| unsafe {
+        match key {
+            Key::Pin { .. } => call!(runtime, unpin(shared.address))?,
+            Key::Import { .. } => call!(runtime, ipc_close(shared.address))?,
         }
-        entry.remove();
+        is_released = true;
+        Ok(())
+    });
+    if is_released {
+        mappings.remove(&key);
     }
-    Ok(())
 }

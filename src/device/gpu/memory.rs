@@ -1,15 +1,16 @@
 //! Memory that a GPU's kernels can address: its own, pinned pages of ours, or another process's.
 
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::time::Duration;
 
 use convoke_transports::Segment;
 
-use super::driver_proxy::{self, Turn};
 use super::mapping::{self, IpcHandle, Mapping};
+use super::pool::{self, Block, Kind, Receipt};
 use super::table::{Handle, OUT_OF_MEMORY, call, fetch};
 use super::{Gpu, RawStream, Vendor};
 use crate::error::{Result, error};
@@ -17,7 +18,7 @@ use crate::error::{Result, error};
 /// Drivers carve smaller allocations out of blocks of this size, and an export shares the whole block.
 const EXPORT_UNIT: usize = 2 << 20;
 
-/// How long an allocation that found no room waits for deferred frees.
+/// How long an allocation that found no room waits for our kernels to end, so that it can free.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Whose writes a running kernel must see.
@@ -29,7 +30,10 @@ pub(crate) enum Coherence {
     System,
 }
 
-/// A range of addresses on one GPU. When it is dropped, the driver proxy releases it.
+/// A range of addresses on one GPU.
+///
+/// Once dropped, it is reused as soon as the ranks that have ended run no kernel, and no launch or graph has said
+/// that it [`uses`](super::Activity::uses) the range.
 pub(crate) struct Memory {
     gpu: Arc<Gpu>,
     address: Handle,
@@ -38,59 +42,65 @@ pub(crate) struct Memory {
 }
 
 enum Origin {
-    /// `kept` is relaxed: the drop of the last `Arc` orders it.
-    Allocated {
-        serial: u64,
-        kept: AtomicBool,
-    },
-    Pinned {
-        pages: Arc<Segment>,
-        _mapping: Mapping,
-    },
-    Imported {
-        _mapping: Mapping,
-    },
+    Allocated(Arc<Block>),
+    Pinned { pages: Arc<Segment>, _mapping: Mapping },
+    Imported { _mapping: Mapping, _receipt: Option<Receipt> },
 }
 
 impl Gpu {
-    /// `len` bytes, which are zero by the time that this returns.
+    /// `len` bytes, which are zero by the time that this returns. It frees only if it finds no room.
     pub fn allocate(self: &Arc<Self>, len: usize, coherence: Coherence) -> Result<Memory> {
-        let attempt = || {
-            self.context.try_relaxed(|runtime| match coherence {
-                Coherence::Device => {
-                    // SAFETY: an address is 64 bits wide.
-                    fetch(|address| unsafe { call!(runtime, allocate(address, len.max(1))) })
-                }
-                Coherence::System => {
-                    call!(runtime, allocate_coherent(len.max(1).next_multiple_of(EXPORT_UNIT)))
-                }
-            })
-        };
+        self.zeroed(len, Kind::Ours(coherence), true)
+    }
+
+    /// As [`allocate`](Self::allocate), for the program. A free waits for the program's own kernels and a reuse
+    /// cannot, so buffers are reused only when they pile up and cannot be freed.
+    pub(super) fn allocate_buffer(self: &Arc<Self>, len: usize) -> Result<Memory> {
+        self.zeroed(len, Kind::Buffer, !self.free_excess())
+    }
+
+    fn zeroed(self: &Arc<Self>, len: usize, kind: Kind, prefers_reuse: bool) -> Result<Memory> {
         // Drivers round sizes up, and not all of them check for overflow.
         if isize::try_from(len).is_err() {
             return Err(self.out_of_memory(len));
         }
-        let address = match attempt() {
-            Err(failure) if failure.is(OUT_OF_MEMORY) && driver_proxy::catch_up(PATIENCE) => attempt(),
-            outcome => outcome,
-        };
-        let address = address.map_err(|failure| {
-            if failure.is(OUT_OF_MEMORY) { self.out_of_memory(len) } else { failure.on(self.device()) }
-        })?;
+        let unit = if kind == Kind::Ours(Coherence::System) { EXPORT_UNIT } else { 1 };
+        let capacity = len.max(1).next_multiple_of(unit);
+        let reuse = |most| pool::take(&self.context, kind, capacity..most);
+        let mut block = prefers_reuse.then(|| reuse(capacity + capacity / 4 + 1)).flatten();
+        if block.is_none() {
+            block = self.new_block(capacity, kind)?;
+        }
+        if block.is_none() && !self.free_dropped(Duration::ZERO) {
+            block = reuse(usize::MAX);
+        }
+        if block.is_none() && self.free_dropped(PATIENCE) {
+            block = self.new_block(capacity, kind)?;
+        }
+        let block = block.ok_or_else(|| self.out_of_memory(len))?;
 
-        let memory = Memory {
-            gpu: self.clone(),
-            address,
-            len,
-            origin: Origin::Allocated { serial: mapping::serial(), kept: AtomicBool::new(false) },
-        };
-        let stream = self.own_stream().handle();
-        // SAFETY: the range was just allocated, and the stream is ours.
+        let (address, stream) = (block.address, self.own_stream().handle());
+        let memory = Memory { gpu: self.clone(), address, len, origin: Origin::Allocated(block) };
+        // SAFETY: nothing else uses the range, and the stream is ours.
         self.context.relaxed(|runtime| unsafe {
             call!(runtime, fill(address, 0, len.max(1), stream))?;
             call!(runtime, stream_synchronize(stream))
         })?;
         Ok(memory)
+    }
+
+    /// `None` if the GPU has no room.
+    fn new_block(&self, capacity: usize, kind: Kind) -> Result<Option<Arc<Block>>> {
+        let outcome = self.context.try_relaxed(|runtime| match kind {
+            Kind::Ours(Coherence::System) => call!(runtime, allocate_coherent(capacity)),
+            // SAFETY: an address is 64 bits wide.
+            _ => fetch(|address| unsafe { call!(runtime, allocate(address, capacity)) }),
+        });
+        match outcome {
+            Ok(address) => Ok(Some(Block::new(&self.context, address, capacity, kind))),
+            Err(failure) if failure.is(OUT_OF_MEMORY) => Ok(None),
+            Err(failure) => Err(failure.on(self.device())),
+        }
     }
 
     /// Lets kernels address `pages`, which any number of GPUs and ranks may pin.
@@ -127,9 +137,14 @@ impl Gpu {
     }
 
     /// Maps what another process exported. Any number of this process's ranks may do so.
-    pub fn import(self: &Arc<Self>, handle: &IpcHandle) -> Result<Memory> {
+    pub fn import(self: &Arc<Self>, handle: &IpcHandle, receipt: Option<Receipt>) -> Result<Memory> {
         let (_mapping, address) = Mapping::import(&self.context, handle)?;
-        Ok(Memory { gpu: self.clone(), address, len: handle.size(), origin: Origin::Imported { _mapping } })
+        Ok(Memory {
+            gpu: self.clone(),
+            address,
+            len: handle.size(),
+            origin: Origin::Imported { _mapping, _receipt: receipt },
+        })
     }
 }
 
@@ -178,25 +193,23 @@ impl Memory {
         Ok(())
     }
 
-    /// What another process needs to import this allocation.
+    /// What another process needs to import this allocation. It gets the same for memory that is reused, and so
+    /// can keep its mapping.
     pub fn export(&self) -> Result<IpcHandle> {
-        let Origin::Allocated { serial, .. } = self.origin else {
-            return Err(error!(Internal, "only a GPU's own memory can be exported"));
+        let block = self.block()?;
+        let bytes = match block.exported.get() {
+            Some(&bytes) => bytes,
+            None => self.gpu.context.relaxed(|runtime| {
+                // SAFETY: the address is the start of a live allocation.
+                fetch(|bytes| unsafe { call!(runtime, ipc_export(bytes, self.address)) })
+            })?,
         };
-        let bytes = self.gpu.context.relaxed(|runtime| {
-            // SAFETY: the address is the start of a live allocation.
-            fetch(|bytes| unsafe { call!(runtime, ipc_export(bytes, self.address)) })
-        })?;
-        Ok(IpcHandle::new(bytes, self.len, serial))
+        Ok(IpcHandle::new(*block.exported.get_or_init(|| bytes), block.capacity, block.serial))
     }
 
-    /// Keeps the addresses valid for the life of the process.
-    pub(super) fn never_release(self: &Arc<Self>) {
-        match &self.origin {
-            // Unlike a leaked reference, this lets a shutdown release the rest of the GPU.
-            Origin::Allocated { kept, .. } => kept.store(true, Relaxed),
-            _ => std::mem::forget(self.clone()),
-        }
+    /// Bars the memory from reuse until a process that may write to it has dropped the [`Gpu::receipt`] of this file.
+    pub fn expect_receipt(&self) -> Result<OwnedFd> {
+        self.block()?.expect_receipt()
     }
 
     /// `stream` must not be capturing, or a graph would keep the address of `bytes`.
@@ -227,6 +240,13 @@ impl Memory {
         })
     }
 
+    fn block(&self) -> Result<&Block> {
+        match &self.origin {
+            Origin::Allocated(block) => Ok(block),
+            _ => Err(error!(Internal, "only a GPU's own memory can be exported")),
+        }
+    }
+
     fn range(&self, offset: usize, len: usize) -> Result<Handle> {
         if offset.checked_add(len).is_none_or(|end| end > self.len) {
             return Err(error!(Internal, "{len} bytes at offset {offset} do not fit in {}", self.len));
@@ -237,12 +257,8 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if matches!(&self.origin, Origin::Allocated { kept, .. } if !kept.load(Relaxed)) {
-            let address = self.address;
-            // SAFETY: the allocation's one owner is gone, and the driver proxy waits for our kernels.
-            driver_proxy::defer(&self.gpu.context, Turn::Free, move |runtime| unsafe {
-                call!(runtime, free(address))
-            });
+        if let Origin::Allocated(block) = &self.origin {
+            pool::put(block.clone());
         }
     }
 }

@@ -1,14 +1,15 @@
 //! One GPU back end over two function tables, CUDA's and HIP's, which are loaded at run time.
 //!
-//! Every call goes through the gate. Nothing is registered with a runtime, be it a fat binary or a
-//! callback, and no code is ever unloaded. Releasing anything can wait for a kernel that waits for a
-//! peer, so no `Drop` here calls a driver: each hands its object to the driver proxy.
+//! Every call goes through the gate, and so does the one callback, which says that a graph is gone. No fat
+//! binary is registered, and no code is ever unloaded. Releasing anything can wait for a kernel that waits for
+//! a peer, so no `Drop` here calls a driver: each hands its object to the pool or the driver proxy.
 
 mod activity;
 mod buffer;
 mod context;
 mod cuda;
 mod driver_proxy;
+mod frees;
 mod graph;
 mod hip;
 mod info;
@@ -16,7 +17,9 @@ mod info;
 mod linked;
 mod mapping;
 mod memory;
+mod nodes;
 mod peer;
+mod pool;
 mod probe;
 mod queue;
 mod runtime;
@@ -27,6 +30,7 @@ mod survey;
 mod table;
 #[cfg(all(test, not(feature = "hip-sys")))]
 mod tests;
+mod uses;
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_int};
@@ -35,17 +39,18 @@ use std::sync::{Arc, OnceLock};
 use convoke_proxy::{Epoch, PerProcess, warm_up};
 use parking_lot::Mutex;
 
-pub(crate) use self::activity::Activity;
+pub(crate) use self::activity::{Activity, Recording};
 pub use self::buffer::DeviceBuffer;
 use self::context::Context;
 #[cfg(feature = "programs")]
 pub(crate) use self::graph::Capture;
 pub use self::graph::Graph;
 pub(crate) use self::info::{Identity, Info};
-pub(crate) use self::mapping::IpcHandle;
+pub(crate) use self::mapping::{IpcHandle, host_pages};
 pub(crate) use self::memory::{Coherence, Memory};
+pub(crate) use self::nodes::Node;
 pub(crate) use self::peer::Reach;
-pub(crate) use self::queue::{Event, RawStream};
+pub(crate) use self::queue::{Event, RawStream, StreamId};
 use self::queue::{OwnedStream, Priority};
 pub(crate) use self::runtime::{Runtime, Vendor};
 pub use self::stream::Stream;

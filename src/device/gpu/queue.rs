@@ -1,11 +1,13 @@
 //! Streams and events as the drivers have them. [`Stream`](super::Stream) is the safe face of these.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Gpu;
 use super::context::Context;
-use super::driver_proxy::{self, Turn};
-use super::table::{Handle, NOT_READY, call, fetch};
+use super::driver_proxy;
+use super::table::{Handle, NOT_READY, Outcome, call, fetch};
 use crate::error::{Result, error};
 
 // The vendors number all of these alike.
@@ -21,8 +23,12 @@ const CAPTURING: c_int = 1;
 pub(crate) struct RawStream {
     handle: Handle,
     /// The per-thread handle names another stream on each thread: this says whose. Otherwise zero.
-    thread: i32,
+    thread: u64,
 }
+
+/// Names one stream of a GPU for good, even once it is destroyed and another has its handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StreamId(RawStream, u64);
 
 impl RawStream {
     /// The default stream of whichever GPU it is used on.
@@ -31,8 +37,10 @@ impl RawStream {
     /// The stream that the calling thread means by `pointer`.
     #[inline]
     pub fn new(pointer: *mut c_void) -> Self {
+        // Unlike the system's, these numbers never come again. Relaxed: only the count matters.
+        static THREADS: AtomicU64 = AtomicU64::new(1);
         thread_local! {
-            static THREAD: i32 = rustix::thread::gettid().as_raw_nonzero().get();
+            static THREAD: u64 = THREADS.fetch_add(1, Relaxed);
         }
         match Handle::of(pointer) {
             // Null means the same to the functions that we call, and HIP 5 would dereference this one.
@@ -85,31 +93,24 @@ impl Gpu {
         }
     }
 
+    /// `None` if the driver cannot tell the stream from an earlier one.
+    #[inline]
+    pub fn identify(&self, stream: RawStream) -> Result<Option<StreamId>> {
+        if stream.is_null() || stream.is_per_thread() {
+            return Ok(Some(StreamId(stream, 0)));
+        }
+        // SAFETY: the stream is live. It knows its device, so none need be current.
+        let generation = unsafe { call!(self.context.runtime, generation(stream.handle)) };
+        Ok(generation.map_err(|failure| failure.on(self.device()))?.map(|number| StreamId(stream, number)))
+    }
+
     pub fn is_idle(&self, stream: RawStream) -> Result<bool> {
-        // SAFETY: the stream is live.
-        self.context.relaxed(|runtime| match unsafe { call!(runtime, stream_query(stream.handle)) } {
-            Err(failure) if failure.is(NOT_READY) => Ok(false),
-            outcome => outcome.map(|()| true),
-        })
+        is_idle(&self.context, stream)
     }
 
     pub fn synchronize(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the stream is live.
         self.context.relaxed(|runtime| unsafe { call!(runtime, stream_synchronize(stream.handle)) })
-    }
-
-    /// Waits for every stream of the GPU. This ruins any capture on it, whatever the mode.
-    pub fn synchronize_device(&self) -> Result<()> {
-        // SAFETY: the call has no arguments.
-        self.context.run(|runtime| unsafe { call!(runtime, device_synchronize()) })
-    }
-
-    /// Has the driver proxy drop `value`, once no kernel of ours runs.
-    pub fn drop_after_kernels(&self, value: impl Send + 'static) {
-        driver_proxy::defer(&self.context, Turn::Rest, move |_| {
-            drop(value);
-            Ok(())
-        });
     }
 
     pub fn event(&self) -> Result<Event> {
@@ -139,15 +140,23 @@ impl Event {
         // SAFETY: the event and the stream are live.
         self.context.run(|runtime| unsafe { call!(runtime, stream_wait(stream.handle, self.handle, 0)) })
     }
+
+    /// Whether the work before its last record has ended.
+    pub fn is_reached(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        self.context.relaxed(|runtime| is_ready(unsafe { call!(runtime, event_query(self.handle)) }))
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.handle
+    }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
         let handle = self.handle;
         // SAFETY: the event's one owner is gone.
-        driver_proxy::defer(&self.context, Turn::Rest, move |runtime| unsafe {
-            call!(runtime, event_destroy(handle))
-        });
+        driver_proxy::defer(&self.context, move |runtime| unsafe { call!(runtime, event_destroy(handle)) });
     }
 }
 
@@ -177,11 +186,26 @@ impl OwnedStream {
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
-        let handle = self.raw.handle;
-        // SAFETY: the stream's one owner is gone, and the driver lets its work finish.
-        driver_proxy::defer(&self.context, Turn::Rest, move |runtime| unsafe {
-            call!(runtime, stream_destroy(handle))
+        let (context, stream) = (self.context.clone(), self.raw);
+        // HIP would wait for the stream's work, and hold the proxy up.
+        let is_due = move || is_idle(&context, stream).unwrap_or(true);
+        // SAFETY: the stream's one owner is gone.
+        driver_proxy::defer_until(&self.context, is_due, move |runtime| unsafe {
+            call!(runtime, stream_destroy(stream.handle))
         });
+    }
+}
+
+fn is_idle(context: &Context, stream: RawStream) -> Result<bool> {
+    // SAFETY: the stream is live.
+    context.relaxed(|runtime| is_ready(unsafe { call!(runtime, stream_query(stream.handle)) }))
+}
+
+/// What a query's outcome means.
+fn is_ready(outcome: Outcome) -> Outcome<bool> {
+    match outcome {
+        Err(failure) if failure.is(NOT_READY) => Ok(false),
+        outcome => outcome.map(|()| true),
     }
 }
 

@@ -80,12 +80,12 @@ impl Stream {
 
     /// Records the work that `record` puts on this stream, without running it.
     ///
-    /// While a communicator with captured calls lives, dropped buffers are kept, since a graph may
-    /// still use them.
+    /// A buffer that a recorded call uses may be dropped: its memory is kept for as long as the graph.
     ///
     /// # Errors
     ///
     /// Those of `record`, and the driver's if `record` waits for the stream. Either ends the capture.
+    /// HIP before 5.7 cannot capture.
     pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let capture = Capture::begin(self)?;
         record()?;

@@ -4,7 +4,7 @@
 //! Where both vendors have a function, both lists give it the same name and signature, so [`call!`]
 //! reaches whichever is loaded and the compiler checks that the two agree.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -35,6 +35,9 @@ impl Handle {
         Self(pointer.expose_provenance() as u64)
     }
 }
+
+/// What a runtime calls when a user object has lost its last reference.
+pub(super) type Destructor = unsafe extern "C" fn(*mut c_void);
 
 /// A driver's 64-byte name for an allocation, in halves because serde stops at 32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -109,7 +112,7 @@ pub(super) fn gated<T>(
     outcome
 }
 
-/// Declares a vendor's table. The macro `$bind` finds each function.
+/// Declares a vendor's table. The macro `$bind` finds each function but the `optional` ones.
 ///
 /// `raw` functions get no method: they serve `Functions::failure`, which the vendor's module defines
 /// and which runs inside the call that failed. A missing `optional` function succeeds and does nothing.
@@ -137,7 +140,7 @@ macro_rules! functions {
                     convoke_proxy::Gated::load(library, convoke_proxy::Lookup::Anywhere, |symbols| {
                         Ok(Functions {
                             $($raw: $bind!(symbols, $raw_symbol($($raw_type),*))?,)*
-                            $($extra: $bind!(symbols, $extra_symbol($($extra_type),*)).ok(),)*
+                            $($extra: symbols.get(stringify!($extra_symbol)).ok(),)*
                             $($name: $bind!(symbols, $symbol($($type),*))?,)*
                         })
                     })

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use convoke_transports::Segment;
 
 use super::layout::{Head, Link, Moves, STATE_BYTES, Task};
-use super::{Launcher, announced, flagged, program};
+use super::{Launcher, flagged, program};
 use crate::algorithms::MAX_FLAGGED_GPUS;
 use crate::device::gpu::{Arguments, Gpu, Kernel, RawStream};
 use crate::error::{Error, Result, error};
@@ -53,20 +53,17 @@ pub(crate) unsafe fn launch_collectives<L: DerefMut<Target = Launcher>>(
     for index in 0..ranks.len() {
         let (launcher, request) = &mut ranks[index];
         kernel = launcher.pack(request, room, capture.is_none())?;
-        launcher.approach(stream, capture)?;
-        blocks += launcher.packed().lanes;
+        let lanes = launcher.packed().lanes;
+        launcher.approach(stream, capture, lanes)?;
+        launcher.uses(request);
+        blocks += lanes;
         if let ([(first, _), ..], [(launcher, _), ..]) = ranks.split_at_mut(index) {
             first.packer.push(&launcher.packer.arguments.0[..launcher.packer.used / 8]);
         }
     }
     let first @ Launcher { gpu, packer, .. } = &*ranks[0].0;
-    let counted = ranks
-        .iter()
-        .filter(|_| capture.is_none())
-        .map(|(launcher, _)| (&*launcher.activity, launcher.packed().lanes));
-    announced(counted, || {
-        gpu.launch(kernel, blocks, first.packed().threads, &packer.arguments, packer.used, stream)
-    })
+    gpu.launch(kernel, blocks, first.packed().threads, &packer.arguments, packer.used, stream)?;
+    ranks.iter_mut().map(|(launcher, _)| launcher.order.after()).fold(Ok(()), Result::and)
 }
 
 /// Whether these ranks can share a kernel. With different calls they might not even need the same one.

@@ -9,7 +9,7 @@ use convoke_transports::{Fifo, Geometry, Network, Port, Segment};
 use super::layout::Link;
 use crate::call::Descriptor;
 use crate::control::{Health, Need};
-use crate::device::gpu::{Gpu, Memory};
+use crate::device::gpu::{Gpu, Memory, host_pages};
 use crate::error::{Error, Result};
 use crate::executor::{DevicePort, Path};
 
@@ -40,9 +40,9 @@ impl Links {
             }
             Path::Shared { mine, theirs } => (self.pin_port(&mine)?, self.pin_port(&theirs)?, None),
             Path::Socket { sender, receiver } => {
-                let pages = Segment::private(2 * geometry.port_bytes())
+                let pages = host_pages(2 * geometry.port_bytes(), &self.gpu.info().identity.bus_id)
                     .map_err(|cause| Error::system("map a network's slots", cause))?;
-                let mine = Port { pages: Arc::new(pages), offset: 0 };
+                let mine = Port { pages, offset: 0 };
                 let theirs = Port { offset: geometry.port_bytes(), ..mine.clone() };
                 let (far_side, network) =
                     (|| Fifo::new(theirs.clone(), mine.clone(), geometry), self.network()?);

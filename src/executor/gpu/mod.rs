@@ -28,15 +28,15 @@ use self::windows::Windows;
 use super::plan::Plans;
 use super::reported::Reported;
 use super::{Paths, Setting};
-use crate::device::gpu::{Activity, Coherence, Gpu, Memory, RawStream};
+use crate::device::gpu::{Coherence, Gpu, Memory, RawStream};
 use crate::error::Result;
-use crate::request::Route;
+use crate::request::{Request, Route, Scalar};
 use crate::status::Abort;
 
 /// One GPU rank's device memory and plans.
 pub(crate) struct Launcher {
-    /// First, so that it retires before any memory goes to the driver proxy.
-    activity: Arc<Activity>,
+    /// First, so that the rank retires before any of its memory is dropped.
+    pub order: Order,
     setting: Arc<Setting>,
     gpu: Arc<Gpu>,
     /// The `State`; the collectives' links by lane, then peer; the transfers' links by route, then lane.
@@ -55,7 +55,6 @@ pub(crate) struct Launcher {
     has_declined: bool,
     /// The collectives made so far, for an error to number. The device also counts replays.
     calls: u32,
-    order: Order,
     packer: Box<Packer>,
 }
 
@@ -88,10 +87,9 @@ impl Launcher {
         let state = Arc::new(gpu.allocate(STATE_BYTES + size_of_val(&*table), Coherence::Device)?);
         state.write(STATE_BYTES, bytemuck::cast_slice(&table))?;
         Ok(Self {
-            activity: Activity::new(state.clone()),
             status: links.pin(setting.health.status().pages())?,
             scratch: gpu.allocate(sizing.lanes * sizing.scratch_bytes, Coherence::Device)?,
-            order: Order::new(&gpu)?,
+            order: Order::new(state.clone(), setting.health.status())?,
             first_lane: table[..link_count].to_vec(),
             windows: Windows::default(),
             reported: Reported::new(setting.topology.ranks()),
@@ -131,15 +129,11 @@ impl Launcher {
         Ok(())
     }
 
-    /// Whether every launch so far has ended, and all that it sent has left the process. Graphs aside.
+    /// Whether every launch and replay so far has ended, and all that it sent has left the process.
     ///
     /// No kernel is left to report a peer that does not take such data, so asking again and again does.
     pub fn is_idle(&mut self) -> Result<bool> {
-        let mut finished = [0; 8];
-        if self.activity.launched() > 0 {
-            self.state.read(0, &mut finished)?;
-        }
-        if u64::from_ne_bytes(finished) < self.activity.launched() {
+        if !self.order.is_finished()? {
             return Ok(false);
         }
         let on_fabric = self.setting.fabric.iter().flat_map(Fabric::unsent);
@@ -148,17 +142,27 @@ impl Launcher {
         Ok(unsent.is_empty())
     }
 
-    /// The GPU, if graphs may be replaying this rank's kernels there, which only it can tell.
-    pub fn replayer(&self) -> Option<Arc<Gpu>> {
-        self.order.has_captured().then(|| self.gpu.clone())
-    }
-
-    /// Readies the rank for a launch on `stream`.
+    /// Readies the rank for a launch on `stream`, in which it has `blocks` blocks.
     #[inline]
-    fn approach(&mut self, stream: RawStream, capture: Option<u64>) -> Result<()> {
+    fn approach(&mut self, stream: RawStream, capture: Option<u64>, blocks: u32) -> Result<()> {
         self.links.expect_traffic();
         self.setting.fabric.iter().for_each(Fabric::wake);
-        self.order.follow(&self.gpu, &self.activity, self.state.address(), stream, capture)
+        self.order.before(stream, capture, blocks)
+    }
+
+    /// Names the buffers of a call in the launch that has been approached.
+    #[inline]
+    fn uses(&self, request: &Request) {
+        let (inputs, outputs) = request.blocks(self.setting.rank, self.setting.topology.ranks());
+        let uses = |start: *const u8, len: usize| self.order.uses(start as u64..start as u64 + len as u64);
+        uses(request.input, inputs * request.call.bytes());
+        uses(request.output, outputs * request.call.bytes());
+        if !request.bias.is_null() {
+            uses(request.bias, outputs * request.call.bytes());
+        }
+        if let Scalar::At(address) = request.scalar {
+            uses(address, request.call.data_type.size());
+        }
     }
 
     fn route_offset(&self, route: Route) -> usize {
@@ -170,19 +174,8 @@ impl Launcher {
 }
 
 impl Drop for Launcher {
-    /// A graph may be replayed before the driver proxy has closed the rank, and at exit that never happens.
+    /// Every later replay finds the abort word raised, and does nothing.
     fn drop(&mut self) {
         self.setting.health.status().raise(Abort::Stop);
     }
-}
-
-/// Runs `launch` with each rank's `blocks` announced to the driver proxy, unless it is being captured.
-#[inline]
-fn announced<'a>(
-    mut ranks: impl Iterator<Item = (&'a Activity, u32)>,
-    launch: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    let Some((activity, blocks)) = ranks.next() else { return launch() };
-    let launching = activity.launching(blocks);
-    announced(ranks, launch).inspect_err(|_| launching.cancel())
 }

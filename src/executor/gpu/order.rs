@@ -1,57 +1,111 @@
-//! Keeps a rank's launches in order when its caller changes streams. They share FIFOs, so they must not
-//! overlap.
+//! Runs a rank's launches, eager or replayed, in the order in which the host made them. They share FIFOs, so
+//! they must not overlap.
 //!
-//! An event after every launch would do it, at about the cost of a second launch. Instead blocks count
-//! themselves out, and only a change of stream pays: for a one-thread kernel that waits for the count. That
-//! also needs nothing of the old stream, which may be gone.
+//! | Earlier | Later | What orders them |
+//! |---|---|---|
+//! | Eager | Eager | The stream. On another one, a one-thread kernel waits for the count of finished blocks. |
+//! | Eager | Replay | That kernel, for launches from before the capture; the event `launched` for later ones. |
+//! | Replay | Either | The event `replayed`. |
+//! | Captured | Captured in the same graph | An edge. |
+//!
+//! An event costs about as much as a launch, so a rank uses none while it has no graph. The count also needs
+//! nothing of the earlier stream, which may be gone.
 
-use std::thread::{self, ThreadId};
+use std::any::Any;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 
-use crate::device::gpu::{Activity, Arguments, Event, Gpu, Kernel, RawStream};
+use crate::device::gpu::{Activity, Arguments, Event, Kernel, Memory, Node, RawStream, Recording, StreamId};
 use crate::error::Result;
+use crate::status::Status;
 
-pub(super) struct Order {
+/// A launch is [`before`](Self::before), then any [`uses`](Self::uses) and [`keep`](Self::keep), the kernel,
+/// and [`after`](Self::after). One that never comes to `after` counts as not made.
+///
+/// Dropping it retires the rank, whose abort word must be raised by then.
+pub(crate) struct Order {
+    activity: Arc<Activity>,
+    /// For [`join`](Self::join).
     event: Event,
-    /// The stream of the last launch, with its thread if the handle means another stream on each.
-    launched_on: Option<(RawStream, Option<ThreadId>)>,
-    /// The capture and the stream of the last captured launch.
-    captured_on: Option<(u64, RawStream)>,
+    /// The stream of the last eager launch, if it can be told from all others.
+    launched_on: Option<StreamId>,
+    /// The captures whose graphs may be alive, oldest first.
+    chains: Vec<Chain>,
+    launch: Option<Launch>,
+}
+
+/// The rank's launches in one capture.
+struct Chain {
+    capture: u64,
+    recording: Weak<Recording>,
+    /// The stream and the nodes of the latest.
+    stream: RawStream,
+    last: Vec<Node>,
+    /// The node behind them that records `replayed`.
+    record: Option<Node>,
+}
+
+/// The launch in progress.
+enum Launch {
+    Eager { stream: RawStream, blocks: u32, has_graphs: bool },
+    Captured { chain: usize, recording: Arc<Recording> },
 }
 
 impl Order {
-    pub fn new(gpu: &Gpu) -> Result<Self> {
-        Ok(Self { event: gpu.event()?, launched_on: None, captured_on: None })
+    /// `state` starts with the rank's `State`.
+    pub fn new(state: Arc<Memory>, status: &Status) -> Result<Self> {
+        let event = state.gpu().event()?;
+        let activity = Activity::new(state, status)?;
+        Ok(Self { activity, event, launched_on: None, chains: Vec::new(), launch: None })
     }
 
-    /// Makes what is next on `stream` follow the rank's earlier launches, or those of the same capture.
+    pub fn activity(&self) -> &Arc<Activity> {
+        &self.activity
+    }
+
+    /// Makes what is next on `stream`, which is in `capture`, follow the rank's earlier launches. Outside a
+    /// capture, `blocks` blocks of the launch will count themselves as finished for this rank.
     #[inline]
-    pub fn follow(
-        &mut self,
-        gpu: &Gpu,
-        activity: &Activity,
-        state: u64,
-        stream: RawStream,
-        capture: Option<u64>,
-    ) -> Result<()> {
-        if let Some(capture) = capture {
-            activity.mark_captured();
-            return match self.captured_on.replace((capture, stream)) {
-                Some((same, earlier)) if same == capture => self.join(earlier, stream),
-                _ => Ok(()),
-            };
+    pub fn before(&mut self, stream: RawStream, capture: Option<u64>, blocks: u32) -> Result<()> {
+        self.cancel();
+        match capture {
+            None => self.before_eager(stream, blocks),
+            Some(capture) => self.before_captured(stream, capture),
         }
-        let here = (stream, stream.is_per_thread().then(|| thread::current().id()));
-        if self.launched_on.is_some_and(|earlier| earlier != here) {
-            let mut arguments = Arguments([0; _]);
-            arguments.0[..2].copy_from_slice(&[state, activity.launched()]);
-            gpu.launch(Kernel::Wait, 1, 1, &arguments, 16, stream)?;
-        }
-        self.launched_on = Some(here);
-        Ok(())
     }
 
-    pub fn has_captured(&self) -> bool {
-        self.captured_on.is_some()
+    /// Keeps `range`, if it is memory of ours that gets dropped, from being reused or freed under the launch.
+    #[inline]
+    pub fn uses(&self, range: Range<u64>) {
+        match &self.launch {
+            _ if range.is_empty() => {}
+            Some(Launch::Captured { recording, .. }) => recording.uses(range),
+            _ => self.activity.uses(range),
+        }
+    }
+
+    /// Holds `value` until the graph that is being captured is gone. Its `Drop` must not call the driver.
+    #[expect(dead_code, reason = "no launch owns memory yet")]
+    pub fn keep(&self, value: Arc<dyn Any + Send + Sync>) {
+        if let Some(Launch::Captured { recording, .. }) = &self.launch {
+            recording.keep(value);
+        }
+    }
+
+    /// Says that the kernel is on its stream. Every rank of the launch must hear of it, whatever the others answer.
+    #[inline]
+    pub fn after(&mut self) -> Result<()> {
+        match self.launch.take() {
+            Some(Launch::Eager { stream, has_graphs: true, .. }) => self.activity.launched.record(stream),
+            Some(Launch::Captured { chain, .. }) => self.chains[chain].extend(&self.activity),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether every launch and replay so far has ended. It waits for none of them, and spoils no capture.
+    pub fn is_finished(&mut self) -> Result<bool> {
+        self.cancel();
+        self.activity.is_idle()
     }
 
     /// Makes what is next on `later` follow what is on `earlier` now.
@@ -62,4 +116,85 @@ impl Order {
         self.event.record(earlier)?;
         self.event.hold(later)
     }
+
+    #[inline]
+    fn before_eager(&mut self, stream: RawStream, blocks: u32) -> Result<()> {
+        let activity = &self.activity;
+        let here = activity.gpu().identify(stream)?;
+        if (here.is_none() || here != self.launched_on) && activity.announced() > 0 {
+            launch_wait(activity, activity.announce(1), 0, stream).inspect_err(|_| activity.cancel(1))?;
+        }
+        self.launched_on = here;
+        let has_graphs = activity.has_graphs();
+        if has_graphs {
+            activity.replayed.hold(stream)?;
+        }
+        activity.announce(blocks);
+        self.launch = Some(Launch::Eager { stream, blocks, has_graphs });
+        Ok(())
+    }
+
+    fn before_captured(&mut self, stream: RawStream, capture: u64) -> Result<()> {
+        let known = self.chains.iter().rposition(|chain| chain.capture == capture);
+        let (chain, recording) = match known.and_then(|at| Some((at, self.chains[at].recording.upgrade()?))) {
+            Some(found) => found,
+            None => self.open_chain(stream, capture)?,
+        };
+        if std::mem::replace(&mut self.chains[chain].stream, stream) != stream {
+            self.activity.gpu().frontier(stream)?.follow(&self.chains[chain].last)?;
+        }
+        self.launch = Some(Launch::Captured { chain, recording });
+        Ok(())
+    }
+
+    /// Captures what a replay does before the rank's first launch.
+    fn open_chain(&mut self, stream: RawStream, capture: u64) -> Result<(usize, Arc<Recording>)> {
+        let activity = &self.activity;
+        let mut frontier = activity.gpu().frontier(stream)?;
+        let recording = activity.record();
+        frontier.attach(recording.clone())?;
+        frontier.wait_for(&activity.replayed)?;
+        frontier.wait_for(&activity.launched)?;
+        launch_wait(activity, activity.announced(), activity.addresses().1, stream)?;
+
+        self.chains.retain(|chain| chain.recording.strong_count() > 0);
+        let weak = Arc::downgrade(&recording);
+        self.chains.push(Chain { capture, recording: weak, stream, last: Vec::new(), record: None });
+        Ok((self.chains.len() - 1, recording))
+    }
+
+    /// Forgets a launch that has failed.
+    #[inline]
+    fn cancel(&mut self) {
+        if let Some(Launch::Eager { blocks, .. }) = self.launch.take() {
+            self.activity.cancel(blocks);
+        }
+    }
+}
+
+impl Drop for Order {
+    fn drop(&mut self) {
+        self.cancel();
+        self.activity.retire();
+    }
+}
+
+impl Chain {
+    /// Moves the record of `replayed` behind the launch that was just captured.
+    fn extend(&mut self, activity: &Activity) -> Result<()> {
+        let frontier = activity.gpu().frontier(self.stream)?;
+        match self.record {
+            Some(record) => frontier.pull(record, &self.last)?,
+            None => self.record = Some(frontier.add_record(&activity.replayed)?),
+        }
+        self.last = frontier.nodes;
+        Ok(())
+    }
+}
+
+/// Launches `convoke_wait`, which `kernels/wait.h` describes.
+fn launch_wait(activity: &Activity, blocks: u64, status: u64, stream: RawStream) -> Result<()> {
+    let mut arguments = Arguments([0; _]);
+    arguments.0[..3].copy_from_slice(&[activity.addresses().0, blocks, status]);
+    activity.gpu().launch(Kernel::Wait, 1, 1, &arguments, 24, stream)
 }

@@ -2,8 +2,8 @@
 
 use std::ops::DerefMut;
 
+use super::Launcher;
 use super::layout::{MAX_TRANSFERS, Packer, Transfer, Transfers};
-use super::{Launcher, announced};
 use crate::device::gpu::{Kernel, RawStream};
 use crate::error::Result;
 use crate::request::{Request, Route};
@@ -23,7 +23,6 @@ pub(crate) unsafe fn launch_transfers<L: DerefMut<Target = Launcher>>(
     let (stream, others) = (streams[0], &streams[1..]);
     others.iter().try_for_each(|&other| ranks[0].order.join(other, stream))?;
     let capture = ranks[0].gpu.capture(stream)?;
-    ranks.iter_mut().try_for_each(|launcher| launcher.approach(stream, capture))?;
 
     // Beyond one launch's room, launches must go in an order that all ranks share: that of the distance
     // from sender to receiver, and then of the place on the route. Equals are never parted.
@@ -35,30 +34,29 @@ pub(crate) unsafe fn launch_transfers<L: DerefMut<Target = Launcher>>(
     for len in batches {
         let batch;
         (batch, rest) = rest.split_at(len);
-        launch(ranks, batch, stream, capture.is_none())?;
+        launch(ranks, batch, stream, capture)?;
     }
     others.iter().try_for_each(|&other| ranks[0].order.join(stream, other))
 }
 
 fn launch<L: DerefMut<Target = Launcher>>(
-    ranks: &[L],
+    ranks: &mut [L],
     batch: &[Entry<'_>],
     stream: RawStream,
-    counted: bool,
+    capture: Option<u64>,
 ) -> Result<()> {
     let lanes =
         |&(rank, _, request): &Entry<'_>| ranks[rank].setting.sizing.cut_transfer(request.call.bytes()).0;
     let allowed = ranks.iter().map(|launcher| launcher.setting.sizing.lanes).max().unwrap_or(1);
     let blocks = batch.iter().map(lanes).sum::<usize>().min(allowed);
-    let gpu = &ranks[0].gpu;
-    let threads = gpu.max_threads(Kernel::Transfer);
+    let threads = ranks[0].gpu.max_threads(Kernel::Transfer);
 
     let mut packer = Packer::new();
     packer.push(&[Transfers {
         count: batch.len() as u32,
         blocks: blocks as u32,
         threads,
-        counted: counted.into(),
+        counted: capture.is_none().into(),
     }]);
     let (mut first_blocks, mut next_block) = ([0; MAX_TRANSFERS], 0);
     for (index, entry @ &(rank, route, request)) in batch.iter().enumerate() {
@@ -80,15 +78,15 @@ fn launch<L: DerefMut<Target = Launcher>>(
             first_block: first_blocks[index] as u8,
         }]);
     }
-    let share = |rank| batch.iter().filter(|entry| entry.0 == rank).map(lanes).sum::<usize>() as u32;
-    let counts = ranks
-        .iter()
-        .enumerate()
-        .filter(|_| counted)
-        .map(|(rank, launcher)| (&*launcher.activity, share(rank)));
-    announced(counts, || {
-        gpu.launch(Kernel::Transfer, blocks as u32, threads, &packer.arguments, packer.used, stream)
-    })
+    for (rank, launcher) in ranks.iter_mut().enumerate() {
+        let own = || batch.iter().filter(|entry| entry.0 == rank).map(|entry| entry.2);
+        let lanes =
+            own().map(|request| launcher.setting.sizing.cut_transfer(request.call.bytes()).0 as u32).sum();
+        launcher.approach(stream, capture, lanes)?;
+        own().for_each(|request| launcher.uses(request));
+    }
+    ranks[0].gpu.launch(Kernel::Transfer, blocks as u32, threads, &packer.arguments, packer.used, stream)?;
+    ranks.iter_mut().map(|launcher| launcher.order.after()).fold(Ok(()), Result::and)
 }
 
 /// Sorts `entries`, and returns the lengths of the batches.

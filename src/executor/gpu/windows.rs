@@ -74,6 +74,9 @@ impl Launcher {
 
     /// Unmaps the released windows that are open on no rank.
     pub fn close_windows(&mut self, is_open_somewhere: impl Fn(&u64) -> bool) {
-        self.windows.released.retain(|number, _| is_open_somewhere(number));
+        let released = std::mem::take(&mut self.windows.released).into_iter();
+        let (kept, closed): (_, BTreeMap<_, _>) = released.partition(|(number, _)| is_open_somewhere(number));
+        self.windows.released = kept;
+        self.order.activity().outlive(closed);
     }
 }
