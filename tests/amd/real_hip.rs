@@ -7,10 +7,10 @@ use std::process::Command;
 use std::time::Instant;
 use std::{env, fs};
 
-use convoke::{Communicator, Device, Stream, Transport};
+use convoke::{Communicator, DataType, Device, DeviceBuffer, Op, Request, Stream, Transport};
 
 use crate::fake_driver::FakeDriver;
-use crate::support::{Process, in_child, report, role, skip, this_test, tools};
+use crate::support::{Process, in_child, report, role, skip, this_test, tools, wait_until};
 use crate::{needs_code, warnings};
 
 const CARDS: [Device; 2] = [Device::Hip(0), Device::Hip(1)];
@@ -65,6 +65,50 @@ fn flags_and_slots_get_coherent_memory_on_the_card_and_on_the_host() {
         // HIP stages its own copies in buffers of that size.
         assert_eq!(count("coarse host memory"), count("coarse host memory, 1028 KiB"), "{requests:?}");
     });
+}
+
+/// No kernel runs, so this shows only that the runtime takes our nodes, and says when a graph is gone.
+#[test]
+fn hip_6_replays_our_graphs_and_reports_their_end() {
+    on_fake_driver(|| {
+        let in_use = || CARDS[0].memory().map(|memory| memory.total - memory.free).unwrap();
+        let (ranks, stream) = (Communicator::threads(&CARDS).unwrap(), Stream::new(CARDS[0]).unwrap());
+        let mut buffer = DeviceBuffer::<u8>::zeroed(CARDS[0], 300 << 20).unwrap();
+        let request = Request::all_reduce(buffer.as_ptr(), buffer.as_mut_ptr(), 8, DataType::U8, Op::Sum);
+        // SAFETY: a dropped buffer stays valid for the calls that use it.
+        let sum = || unsafe { ranks[0].submit(request, stream.as_raw()) };
+        sum().unwrap();
+        let graph = stream.capture(|| (0..3).try_for_each(|_| sum())).unwrap();
+        for _ in 0..2 {
+            graph.launch(&stream).unwrap();
+            sum().unwrap();
+        }
+        ranks[0].synchronize().unwrap();
+
+        // So much dropped memory is freed by the next allocation, once no graph needs it.
+        let (held, allocate) = (in_use(), || DeviceBuffer::<u8>::zeroed(CARDS[0], 8).unwrap());
+        drop(buffer);
+        let _first = allocate();
+        assert!(in_use() >= held);
+        drop(graph);
+        wait_until("the buffer is freed", || {
+            stream.synchronize().unwrap();
+            drop(allocate());
+            in_use() + (200 << 20) < held
+        });
+    });
+}
+
+#[test]
+fn hip_5_2_refuses_to_capture() {
+    let Some(driver) = FakeDriver::new().and_then(with_hip_5) else { return };
+    in_child(
+        |command| _ = driver.prepare(command),
+        || {
+            let error = Stream::new(CARDS[0]).unwrap().capture(|| Ok(())).unwrap_err().to_string();
+            assert!(error.contains("needs HIP 5.7 or later, and this is 5.2"), "{error}");
+        },
+    );
 }
 
 #[test]

@@ -132,7 +132,7 @@ fn a_graph_replayed_after_destroy_or_abort_does_nothing() {
                 ranks.iter().for_each(|rank| rank.communicator.abort());
             }
             let mut buffers = ranks.map(|rank| rank.buffers);
-            wait_until("the ranks' memory is released", || live(c"pinned") == 0);
+            wait_until("all but the page of each status is released", || live(c"pinned") <= 2);
             for (graph, buffers) in graphs.iter().zip(&mut buffers) {
                 buffers.clear_output();
                 graph.launch(&buffers.stream()).unwrap();

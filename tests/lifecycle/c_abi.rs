@@ -21,6 +21,8 @@ unsafe extern "C" {
         window: &mut Handle,
         flags: c_int,
     ) -> c_int;
+    pub safe fn ncclMemAlloc(address: &mut usize, bytes: usize) -> c_int;
+    pub safe fn ncclMemFree(address: usize) -> c_int;
     pub fn ncclCommInitAll(comms: *mut Handle, count: c_int, devices: *const c_int) -> c_int;
     pub fn ncclCommSplit(
         comm: Handle,

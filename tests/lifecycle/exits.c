@@ -22,6 +22,8 @@ int hipStreamBeginCapture(void* stream, int mode);
 int hipStreamEndCapture(void* stream, void** graph);
 int hipGraphInstantiateWithFlags(void** executable, void* graph, unsigned long long flags);
 int hipGraphLaunch(void* executable, void* stream);
+int hipGraphDestroy(void* graph);
+int hipGraphExecDestroy(void* executable);
 
 #define CALL(from, function, ...) ((typeof(&function))dlsym(from, #function))(__VA_ARGS__)
 #define NCCL(...) CALL(library, __VA_ARGS__)
@@ -141,23 +143,37 @@ static void older_handler(void) {
   destroy();
 }
 
-static void replay(void (*before)(void)) {
+// Launches a graph with a call of rank 0 that rank 1 never makes. Returns the executable, which is all that is left.
+static void* replay(Job* job, void (*before)(void)) {
   void *stream, *graph, *executable;
-  start();
   MUST(HIP(hipStreamCreateWithPriority, &stream, 1, 0));
   MUST(HIP(hipStreamBeginCapture, stream, 0));
-  MUST(sum_on(&job, 0, COUNT, stream));
+  MUST(sum_on(job, 0, COUNT, stream));
   MUST(HIP(hipStreamEndCapture, stream, &graph));
   MUST(HIP(hipGraphInstantiateWithFlags, &executable, graph, 0));
+  MUST(HIP(hipGraphDestroy, graph));
   if (before) before();
   MUST(HIP(hipGraphLaunch, executable, stream));
+  return executable;
 }
 
-static void live_graph(void) { replay(NULL); }
+static void live_graph(void) {
+  start();
+  replay(&job, NULL);
+}
 
 static void destroy_first(void) { MUST(NCCL(ncclCommDestroy, job.ranks[0])); }
 
-static void stale_graph(void) { replay(destroy_first); }
+static void stale_graph(void) {
+  start();
+  replay(&job, destroy_first);
+}
+
+// The exit ends the replay, so the runtime calls the library back while the barrier runs, or after it.
+static void ending_graph(void) {
+  start();
+  MUST(HIP(hipGraphExecDestroy, replay(&job, NULL)));
+}
 
 // Exits on SIGUSR1, which the test sends once the driver proxy is freeing.
 static void freeing(void) {
@@ -198,16 +214,28 @@ static void failed_init(void) {
 // The stress. Errors are to be expected once the exit has begun, and a thread just carries on.
 static atomic_uint steps;
 static _Atomic(ncclComm_t) latest;
+// No barrier covers the program's own calls of the runtime, so they and the exit take turns.
+static pthread_mutex_t own_calls = PTHREAD_MUTEX_INITIALIZER;
+
+// Leaves a replay waiting, whose graph either lives on or ends with it.
+static void leave_graph(Job* own, bool ends) {
+  pthread_mutex_lock(&own_calls);
+  void* executable = replay(own, NULL);
+  if (ends) MUST(HIP(hipGraphExecDestroy, executable));
+  pthread_mutex_unlock(&own_calls);
+}
 
 static void* churn(void* own_seed) {
   for (unsigned dice = (size_t)own_seed;; steps++) {
     Job own = {0};
     bool works = create(&own) == ncclSuccess;
+    bool replays = works && on_gpu && rand_r(&dice) % 2;
+    if (replays) leave_graph(&own, rand_r(&dice) % 4);
     latest = own.ranks[rand_r(&dice) % RANKS];
     steps++;
-    for (int calls = rand_r(&dice) % 3; works && calls > 0; calls--, steps++)
+    for (int calls = rand_r(&dice) % 3; works && !replays && calls > 0; calls--, steps++)
       sum(&own, rand_r(&dice) % 2 ? 7 : COUNT / 8);
-    bool aborts = rand_r(&dice) % 2;
+    bool aborts = replays || rand_r(&dice) % 2;
     if (works && aborts && on_gpu) sum_on(&own, 0, 7, NULL);
     for (int i = 0; i < RANKS; i++) aborts ? NCCL(ncclCommAbort, own.ranks[i]) : NCCL(ncclCommDestroy, own.ranks[i]);
     for (int i = 0; i < RANKS; i++) NCCL(ncclMemFree, own.buffers[i]);
@@ -219,6 +247,7 @@ static void* exit_at_random(void* unused) {
   for (unsigned step = rand_r(&seed) % 10; steps < step; usleep(100))
     if (rand_r(&seed) % 200 == 0) NCCL(ncclCommAbort, latest);
   usleep(rand_r(&seed) % (1 << rand_r(&seed) % 14));
+  pthread_mutex_lock(&own_calls);
   exit(OWN_STATUS);
 }
 
@@ -240,7 +269,7 @@ static const struct {
     {"live", start},       {"older_handler", waiting}, SCENARIO(newer_handler), SCENARIO(waiting),
     SCENARIO(from_thread), SCENARIO(in_init),          SCENARIO(in_group),      SCENARIO(closed),
     SCENARIO(live_graph),  SCENARIO(stale_graph),      SCENARIO(freeing),       SCENARIO(forked),
-    SCENARIO(shut_down),   SCENARIO(failed_init),      SCENARIO(stress),
+    SCENARIO(shut_down),   SCENARIO(failed_init),      SCENARIO(stress),        SCENARIO(ending_graph),
 };
 
 int main(int count, char** arguments) {

@@ -5,6 +5,8 @@ use std::ffi::{CStr, c_char, c_long};
 use std::fs;
 use std::time::{Duration, Instant};
 
+use crate::c_abi::{SUCCESS, ncclMemAlloc, ncclMemFree};
+
 /// Counts by kind. Those that are zero are left out.
 #[derive(Debug, PartialEq)]
 pub struct Holdings(BTreeMap<&'static str, usize>);
@@ -28,11 +30,15 @@ impl Holdings {
         Self(system.into_iter().chain(on_gpus).filter(|&(_, count)| count > 0).collect())
     }
 
-    /// Fails unless the process comes to hold just this again. Much is released in the background.
+    /// Fails unless the process comes to hold just this again. Much is released in the background, and
+    /// the rest by the next free.
     #[track_caller]
     pub fn expect_again(&self) {
         let deadline = Instant::now() + Duration::from_secs(60);
-        crate::support::wait_until("all is released", || Self::now() == *self || Instant::now() > deadline);
+        crate::support::wait_until("all is released", || {
+            free_dropped();
+            Self::now() == *self || Instant::now() > deadline
+        });
         assert_eq!(Self::now(), *self);
     }
 }
@@ -42,6 +48,12 @@ fn is_live_proxy(stat: &str) -> bool {
     let flags =
         stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6)?.parse::<u32>().ok());
     stat.contains("(convoke") && flags.is_some_and(|flags| flags & 4 == 0)
+}
+
+/// Frees something, which takes all dropped GPU memory along unless a kernel is in the way.
+pub fn free_dropped() {
+    let mut address = 0;
+    assert_eq!([ncclMemAlloc(&mut address, 1), ncclMemFree(address)], [SUCCESS; 2]);
 }
 
 /// One of the stand-in's counts: zero if it is not loaded.

@@ -8,16 +8,19 @@
 mod aborts;
 mod c_abi;
 mod deaths;
+mod driver;
 mod exits;
 mod forks;
 mod holdings;
 mod job;
 mod long_calls;
 mod mismatches;
+mod order;
 mod panics;
 mod races;
 mod rank;
 mod resources;
+mod reuse;
 mod shortages;
 mod stalls;
 #[path = "../support/mod.rs"]

@@ -12,6 +12,7 @@ use convoke_transports::Segment;
 
 use super::*;
 use crate::error::ErrorKind;
+use crate::status::Status;
 
 const GPU: Device = Device::Hip(0);
 const MIB: usize = 1 << 20;
@@ -60,14 +61,19 @@ fn eventually(condition: impl Fn() -> bool) {
     }
 }
 
-/// Whether garbage outlasts several of the driver proxy's passes.
+/// Whether a dropped MiB outlasts a caller who needs it.
 fn is_held_back() -> bool {
-    driver_proxy::catch_up(Duration::from_millis(100)) && in_use() >= MIB
+    Gpu::open(GPU).unwrap().free_dropped(Duration::ZERO);
+    in_use() >= MIB
 }
 
 fn activity() -> (Arc<Memory>, Arc<Activity>) {
     let counter = Arc::new(Gpu::open(GPU).unwrap().allocate(16, Coherence::Device).unwrap());
-    (counter.clone(), Activity::new(counter))
+    (counter.clone(), Activity::new(counter, &Status::new(1).unwrap()).unwrap())
+}
+
+fn mebibyte() -> Memory {
+    Gpu::open(GPU).unwrap().allocate(MIB, Coherence::Device).unwrap()
 }
 
 /// Queues a kernel that stores `value` at `address`.
@@ -147,26 +153,69 @@ fn a_graph_runs_at_each_launch_and_never_records_a_host_copy() {
 fn a_free_waits_until_every_launched_block_has_finished() {
     on_stand_in(&[], || {
         let (counter, activity) = activity();
-        drop(activity.launching(2));
-        activity.launching(5).cancel();
+        activity.announce(2);
+        activity.announce(5);
+        activity.cancel(5);
         counter.write(0, &1u64.to_ne_bytes()).unwrap();
         drop(DeviceBuffer::<u8>::zeroed(GPU, MIB).unwrap());
         assert!(is_held_back());
         counter.write(0, &2u64.to_ne_bytes()).unwrap();
+        assert!(!is_held_back());
+    });
+}
+
+#[test]
+fn only_the_graphs_of_ranks_that_share_a_process_hold_frees_back() {
+    on_stand_in(&[], || {
+        let (_, activity) = activity();
+        let _recording = activity.record();
+        drop(mebibyte());
+        assert!(!is_held_back());
+        activity.mark_siblings();
+        drop(mebibyte());
+        assert!(is_held_back());
+        activity.retire();
         eventually(|| in_use() < MIB);
     });
 }
 
 #[test]
-fn a_captured_rank_holds_frees_back_until_its_replays_are_disarmed() {
+fn memory_is_reused_once_the_launches_that_use_it_and_those_of_ended_ranks_are_over() {
     on_stand_in(&[], || {
-        let (counter, activity) = activity();
-        activity.mark_captured();
-        drop(DeviceBuffer::<u8>::zeroed(GPU, MIB).unwrap());
-        assert!(is_held_back());
+        let ((counter, activity), (_, _lasting)) = (activity(), activity());
+        let finish = |blocks: u64| counter.write(0, &blocks.to_ne_bytes()).unwrap();
+        let (used, unused) = (mebibyte(), mebibyte());
+        let addresses = [used.address(), unused.address()];
+        unused.write(0, &[1]).unwrap();
+        activity.announce(1);
+        activity.uses(addresses[0] + 8..addresses[0] + 16);
+        activity.announce(1);
+        drop((used, unused));
+        let (first, second) = (mebibyte(), mebibyte());
+        assert_eq!((first.address(), word(&first, 0)), (addresses[1], 0));
+        assert_ne!(second.address(), addresses[0]);
+        finish(1);
+        assert_eq!(mebibyte().address(), addresses[0]);
+
         activity.retire();
-        eventually(|| in_use() < MIB);
-        assert_eq!(word(&counter, 8), 1);
+        let third = mebibyte();
+        assert_ne!(third.address(), addresses[0]);
+        finish(2);
+        assert_eq!(mebibyte().address(), addresses[0]);
+    });
+}
+
+#[test]
+fn memory_that_was_lent_is_reused_only_after_its_receipt() {
+    on_stand_in(&[], || {
+        let (_rank, lent) = (activity(), mebibyte());
+        let receipt = lent.gpu().receipt(&lent.expect_receipt().unwrap()).unwrap();
+        let address = lent.address();
+        drop(lent);
+        let other = mebibyte();
+        assert_ne!(other.address(), address);
+        drop(receipt);
+        eventually(|| mebibyte().address() == address);
     });
 }
 
@@ -186,8 +235,8 @@ fn pages_stay_pinned_until_their_last_user_is_gone() {
         let pages = Arc::new(Segment::private(8).unwrap());
         let [first, second] = [0, 1].map(|n| Gpu::open(Device::Hip(n)).unwrap().pin(pages.clone()).unwrap());
         drop(first);
-        driver_proxy::catch_up(Duration::from_secs(30));
         let gpu = second.gpu().clone();
+        assert!(gpu.free_dropped(Duration::ZERO));
         store(&gpu, second.address(), 9, gpu.own_stream()).unwrap();
         gpu.synchronize(gpu.own_stream()).unwrap();
         assert_eq!(word(&second, 0), 9);
@@ -203,7 +252,8 @@ fn a_shutdown_releases_everything_but_code_and_allows_a_new_start() {
             let (gpu, stream) = (Gpu::open(GPU).unwrap(), Stream::new(GPU).unwrap());
             let pinned = gpu.pin(Arc::new(Segment::private(8).unwrap())).unwrap();
             let graph = stream.capture(|| store(&gpu, pinned.address(), 1, stream.raw())).unwrap();
-            drop((activity(), gpu.event().unwrap(), graph, pinned, stream, gpu));
+            activity().1.retire();
+            drop((gpu.event().unwrap(), graph, pinned, stream, gpu));
             convoke_proxy::shutdown().unwrap();
         }
     });
