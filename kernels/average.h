@@ -23,8 +23,7 @@ template <class N, u32 Count> DEVICE bool needs_care(const typename N::Wide (&su
 
 // Adds source number `index` of an average of floats to both sums.
 template <class N, u32 Count, class Source>
-DEVICE void weigh(typename N::Wide (&sums)[Count], typename N::Wide (&shrunk)[Count], const Source& next, u32 index,
-                  const Arithmetic& how) {
+DEVICE void weigh(typename N::Wide (&sums)[Count], typename N::Wide* shrunk, const Source& next, u32 index, const Arithmetic& how) {
   typename N::Wide weight = index < 2 ? 1u << (how.shifts >> 4 * index & 15) : 1u;
   UNROLLED for (u32 i = 0; i < Count; i++) {
     typename N::Wide value = next.template element<N>(i);
@@ -45,20 +44,25 @@ template <class N> DEVICE typename N::Wide mean(typename N::Wide sum, typename N
   return result;
 }
 
-// For the sums of the first `ranks` of `sources`, which only types that may overflow need, and use up.
-template <class N, u32 Count, class Source, u32 Most>
-DEVICE void average(typename N::Wide (&sums)[Count], const Arithmetic& how, Source (&sources)[Most], u32 ranks) {
-  if constexpr (N::kMayOverflow) {
-    if (needs_care<N>(sums, how)) {
-      typename N::Wide shrunk[Count] = {};
-      ROLLED for (u32 rank = 0; rank < ranks; rank++) {
-        UNROLLED for (u32 i = 0; i < Count; i++) shrunk[i] += sources[0].template element<N>(i) * kShrink;
-        // Registers cannot be indexed, so the next source moves to the front.
-        UNROLLED for (u32 i = 1; i < Most; i++) sources[i - 1] = sources[i];
-      }
-      UNROLLED for (u32 i = 0; i < Count; i++) sums[i] = mean<N>(sums[i], shrunk[i], how);
-      return;
-    }
+// A reduction by any operator, which takes its sources one by one.
+template <class N, u32 Count> struct Total {
+  typename N::Wide sums[Count], shrunk[N::kMayOverflow ? Count : 1];
+
+  DEVICE Total empty() {
+    Total total = {};
+    // Adding to minus zero changes no value.
+    UNROLLED for (auto& sum : total.sums) sum = -typename N::Wide();
+    return total;
   }
-  average<N>(sums, how);
-}
+
+  template <class Source> METHOD void add(const Source& next, u32 index, const Arithmetic& how) {
+    if (!N::kInteger && how.divisor) weigh<N>(sums, shrunk, next, index, how);
+    else if (index == 0) begin<N>(sums, next);
+    else fold<N>(sums, next, how);
+  }
+
+  METHOD void finish(const Arithmetic& how) {
+    if constexpr (N::kInteger) average<N>(sums, how);
+    else if (how.divisor) UNROLLED for (u32 i = 0; i < Count; i++) sums[i] = mean<N>(sums[i], shrunk[N::kMayOverflow ? i : 0], how);
+  }
+};

@@ -1,4 +1,4 @@
-// `convoke_collective`: runs this block's lane of a schedule on the slots or the mapped wire.
+// One block's lane of one collective on the slots or the mapped wire.
 #pragma once
 #include "mapped.h"
 
@@ -8,88 +8,59 @@ DEVICE u64 load_element(const u8* at, Type type) {
   return bits;
 }
 
-// Copies a task with its program, the part's words `from` up to `to`, to shared memory. Ends with a barrier.
-DEVICE void load_task(Lane& lane, const Part& part, u32 from, u32 to) {
-  // A warp reads arguments one address at a time, so each takes few. The first ones are busy with the links.
-  u32 threads = HEAD(part, threads), me = threads - 1 - thread_index();
-  if (me % 8 == 0) ROLLED for (u32 i = me / 8; from + i < to; i += threads / 8) lane.words[i] = part.word(from + i);
+// Makes `task` the block's job, after a barrier behind the last one. Ends with a barrier.
+DEVICE void begin_job(Block& block, const u64* list, const Task& task, const Cut& cut, u32 share, bool mapped, u64 calls) {
+  FOR_MY_POSTS(i) block.round.posted[i] = block.links[i].sent;
+  if (thread_index() == 0) block.caller = caller_of(block.rank, task, calls), block.declined = 0;
+  if (thread_index() == block.threads / 2) {
+    const Extras* extras = (const Extras*)(list + task.extras);
+    const Program* program = (const Program*)(list + cut.program);
+    Cut copy = {cut.chunk_bytes, cut.share_bytes, cut.slice_bytes, 0};
+    block.job = {task.input, task.output, nullptr, 0, task.total_bytes, copy, program, extras, block.links[0].sent, share, task.shape, mapped};
+    if (task.extras) {
+      block.job.bias = extras->bias;
+      block.job.scalar = extras->scalar_is_address ? load_element((const u8*)extras->scalar, Type(task.shape >> 4 & 15)) : extras->scalar;
+    }
+  }
   block_barrier();
 }
 
-// Fills the block's shared memory with one trip to device memory.
-DEVICE void load_lane(Lane& lane, const Part& part) {
-  u32 threads = HEAD(part, threads);
-  if (thread_index() == threads / 2) {
-    State* state = HEAD(part, state);
-    u64 calls = state->lanes[part.lane].calls;
-    lane.failed[1] = load_relaxed(&state->closed) != 0;
-    lane.failed[0] = lane.declined = 0;
-    lane.caller = part.caller(calls);
-  }
-  ROLLED for (u32 i = thread_index(); i < HEAD(part, link_count) * sizeof(Link) / 8; i += threads)
-    ((u64*)lane.links)[i] = ((const u64*)part.links())[i];
-  load_task(lane, part, 0, FIELD(part, Task, fallback_word));
-}
-
-// Readies the bases of the rank's own memory. The block's last thread does it, while the first ones wait.
-DEVICE void open_buffers(Lane& lane, u32 index, Slice slice) {
-  const Task& task = lane.task;
-  if (thread_index() != task.head.threads - 1) return;
-  lane.bases[0] = {task.head.input + slice.offset, task.head.chunk_bytes};
-  lane.bases[1] = {task.head.output + slice.offset, task.head.chunk_bytes};
-  lane.bases[2] = {task.bias + slice.offset, task.head.chunk_bytes};
-  lane.bases[kScratchBase] = {task.scratch + (u64)index * task.scratch_bytes, slice.stride()};
-  lane.skewed = 0;
-}
-
-DEVICE bool run_round(Lane& lane, u32 index, Round round, Slice slice) {
-  bool mapped = lane.task.mapped;
-  open_buffers(lane, index, slice);
-  bool ok = together<0>(lane, mapped ? open_mapping(lane, slice) : open_fifos(lane, round, slice));
-  if (ok && round.steps() && !(mapped && lane.declined)) {
-    resolve(lane, round);
-    run_steps(lane, round, slice);
+DEVICE bool run_round(Block& block, Round round, Slice slice) {
+  bool mapped = block.job.mapped;
+  open_buffers(block, slice);
+  bool ok = together<0>(block, mapped ? open_mapping(block, slice) : open_fifos(block, round, slice));
+  if (ok && round.steps() && !block.declined) {
+    resolve(block, round);
+    run_steps(block, round, slice);
   }
   block_barrier();
   if (!mapped) {
-    if (ok) close_fifos(lane, round, slice);
+    if (ok) close_fifos(block, round, slice);
     return ok;
   }
-  if (together<1>(lane, close_mapping(lane, ok))) return true;
-  if (thread_index() == 0) await_verdict(lane);
+  if (together<1>(block, close_mapping(block, ok))) return true;
+  if (thread_index() == 0) await_verdict(block);
   return false;
 }
 
-// Runs the task in shared memory: every round, once per slice. Returns false if the call has failed.
-DEVICE bool run_task(Lane& lane, u32 index) {
-  Task& task = lane.task;
-  const Head& head = task.head;
-  if (task.scalar_is_address && thread_index() == 0)
-    task.scalar = load_element((const u8*)task.scalar, Type(head.shape >> 4 & 15));
-  u64 done = 0;
+// Runs every round once per slice. A round with a delay works that many slices behind the first.
+// Returns false if the call has failed.
+DEVICE bool run_job(Block& block) {
+  const Job& job = block.job;
+  const Cut& cut = job.cut;
+  u64 lead = 0;
   do {
-    u64 offset = index * head.share_bytes + done;
-    u64 left = offset < head.chunk_bytes ? lesser(head.share_bytes - done, head.chunk_bytes - offset) : 0;
-    Slice slice = {offset, (u32)lesser<u64>(left, task.slice_bytes)};
-    const u32* program = task.program ? task.program : (const u32*)(&task + 1);
-    for (Round round = {program, head.link_count}; round.words < program + task.program_words; round.words = round.end())
-      if (!run_round(lane, index, round, slice)) return false;
-  } while ((done += task.slice_bytes) < head.share_bytes && !(task.mapped && lane.declined));
-  return true;
-}
-
-DEVICE void run_collective(Lane& lane, const Arguments& arguments) {
-  Part part = Part::find(arguments);
-  load_lane(lane, part);
-  if (lane.failed[1]) return part.leave();
-  if (thread_index() >= HEAD(part, threads) - 32) part.count_call(lane.caller.descriptor.second >> 32, thread_index() % 32, 32);
-  while (run_task(lane, part.lane)) {
-    if (!(lane.task.mapped && lane.declined)) {
-      FOR_MY_LINKS(i) keep_counters(part.links()[i], lane.links[i]);
-      break;
+    const u32* words = (const u32*)(job.program + 1);
+    for (Round round = {words, block.rank.link_count}; round.words < words + job.program->words; round.words = round.end()) {
+      // Before its first slice this wraps around. Even an empty share has one slice.
+      u64 done = lead - (u64)round.delay() * cut.slice_bytes;
+      if (done != 0 && done >= cut.share_bytes) continue;
+      u64 offset = job.share * cut.share_bytes + done;
+      u64 left = offset < cut.chunk_bytes ? lesser(cut.share_bytes - done, cut.chunk_bytes - offset) : 0;
+      if (!run_round(block, round, {offset, (u32)lesser<u64>(left, cut.slice_bytes)})) return false;
     }
-    block_barrier();
-    load_task(lane, part, FIELD(part, Task, fallback_word), HEAD(part, words));
-  }
-  part.leave();
+    lead += cut.slice_bytes;
+  } while (lead < (cut.share_bytes ? cut.share_bytes : 1) + (u64)job.program->lag * cut.slice_bytes && !block.declined);
+  if (block.rank.in_lockstep) FOR_MY_LINKS(i) infer_credit(block.links[i], job.sent_before);
+  return true;
 }

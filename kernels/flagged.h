@@ -1,4 +1,4 @@
-// `convoke_flagged`: a small collective, in as few instructions as will do. A lone warp runs about 400 of
+// The flagged wire: a small collective, in as few instructions as will do. A lone warp runs about 400 of
 // them in a microsecond, so the host has decoded the schedule, and no thread hands anything to another.
 //
 // A line is two 8-byte words, each 4 bytes of data under a flag. A word is stored at once, so data that shows
@@ -7,10 +7,7 @@
 // call before, so the next call's lines are free without any credit.
 #pragma once
 #include "average.h"
-#include "part.h"
-
-#define TASK(part, field) FIELD(part, FlaggedTask, field)
-#define ENTRY_OF(part, list, index) (part).word(__builtin_offsetof(FlaggedTask, list) / 8 + (index))
+#include "link.h"
 
 // The data of a line.
 struct Eight {
@@ -32,7 +29,11 @@ OUTLINED void store_ragged(u8* at, u32 bytes, u64 word) {
 
 // One lane's call. `at` is always a multiple of 8 within the lane's share of a chunk.
 struct Burst {
-  Part part;
+  const Rank& rank;
+  const Task& task;
+  const Outline& outline;
+  Link* links;  // the lane's, to every other rank in order
+  u32 lane, threads;
   Caller caller;
   u32 turn;  // the lane's flagged calls before this one
 
@@ -42,173 +43,219 @@ struct Burst {
   // The lines of each turn are wiped twice per wrap, so that no stale flag survives to come round again.
   METHOD bool wipes() const { return (turn - 40) % (1u << 30) < 2; }
 
-  METHOD u32 lines() const { return turn % 2 * TASK(part, line_bytes); }
-  METHOD u32 line(u32 at) const { return part.lane * TASK(part, port_bytes) + lines() + 2 * at; }
+  METHOD u32 lines() const { return rank.lines_at + turn % 2 * rank.line_bytes; }
+
+  // What follows a reduction is a `second` message, in the second half of the call's lines.
+  METHOD u32 line(u32 at, bool second) const { return lines() + (second ? rank.line_bytes / 2 : 0) + 2 * at; }
   METHOD u32 stale(Pair line) const { return ((u32)(line.first >> 32) ^ flag()) | ((u32)(line.second >> 32) ^ flag()); }
 
-  METHOD void send(u64 address, u32 at, Eight data) const {
+  METHOD u32 peer(u32 link) const { return link + (link >= rank.rank); }
+  METHOD u32 wrap(u32 link) const { return link < rank.link_count ? link : link - rank.link_count; }
+
+  METHOD void send(u8* port, u32 line, Eight data) const {
     u64 fresh = (u64)flag() << 32;
-    store_pair((u64*)(address + line(at)), {fresh | data.word[0], fresh | data.word[1]});
+    store_pair((u64*)(port + line), {fresh | data.word[0], fresh | data.word[1]});
   }
 
-  METHOD u32 offset(u32 chunk, u32 at) const {
-    return chunk * (u32)HEAD(part, chunk_bytes) + part.lane * (u32)HEAD(part, share_bytes) + at;
-  }
+  METHOD u32 offset(u32 chunk, u32 at) const { return chunk * (u32)task.cut.chunk_bytes + lane * (u32)task.cut.share_bytes + at; }
 
   // The bytes of the share from `at` on, which may be fewer than none.
   METHOD int left(u32 chunk, u32 at) const {
-    u32 end = lesser((chunk + 1) * (u32)HEAD(part, chunk_bytes), (u32)HEAD(part, total_bytes));
-    return lesser<int>(end - offset(chunk, at), (u32)HEAD(part, share_bytes) - at);
+    u32 end = lesser((chunk + 1) * (u32)task.cut.chunk_bytes, (u32)task.total_bytes);
+    return lesser<int>(end - offset(chunk, at), (u32)task.cut.share_bytes - at);
   }
 
   METHOD Eight read(u32 chunk, u32 at, u32 bytes) const {
-    const u8* from = HEAD(part, input) + offset(chunk, at);
+    const u8* from = task.input + offset(chunk, at);
     return bit_cast<Eight>(bytes >= 8 && (u64)from % 8 == 0 ? *(const u64*)from : load_ragged(from, bytes));
   }
 
   METHOD void write(u32 chunk, u32 at, u32 bytes, Eight data) const {
-    u8* to = HEAD(part, output) + offset(chunk, at);
+    u8* to = task.output + offset(chunk, at);
     if (bytes >= 8 && (u64)to % 8 == 0) *(u64*)to = bit_cast<u64>(data);
     else store_ragged(to, bytes, bit_cast<u64>(data));
   }
 };
 
 // Every line of `count` messages, each on one of the threads behind the first warp.
-#define FOR_LINES(part, count) \
-  ROLLED for (u32 item = thread_index() - 32; item >> TASK(part, shift) < (count); item += HEAD(part, threads) - 32)
-
-struct Move {
-  u64 address;
-  u32 other, chunk, at;
-
-  DEVICE Move of(u64 entry, u32 item, u32 shift) {
-    return {entry << 8 >> 8, (u32)(entry >> 56) & 15, (u32)(entry >> 60), (item & ((1u << shift) - 1)) * 8};
-  }
-};
+#define FOR_LINES(burst, count, message, at)                                                                 \
+  ROLLED for (u32 item = thread_index() - 32, message, at;                                                   \
+              message = item >> burst.task.shift, at = (item - (message << burst.task.shift)) * 8, message < (count); \
+              item += burst.threads - 32)
 
 DEVICE void push(const Burst& burst) {
-  const Part& part = burst.part;
-  FOR_LINES(part, TASK(part, pushes)) {
-    Move move = Move::of(ENTRY_OF(part, push, item >> TASK(part, shift)), item, TASK(part, shift));
-    int bytes = burst.left(move.chunk, move.at);
+  const Outline& outline = burst.outline;
+  FOR_LINES(burst, (u32)outline.pushes.count + outline.keeps, message, at) {
+    bool sends = message < outline.pushes.count;
+    u32 link = burst.wrap(outline.pushes.first + (sends ? message : 0));
+    u32 chunk = !sends ? outline.input_chunk : outline.pushes.by_peer ? burst.peer(link) : 0;
+    int bytes = burst.left(chunk, at);
     if (bytes <= 0) continue;
-    Eight data = burst.read(move.chunk, move.at, bytes);
-    if (move.address) burst.send(move.address, move.at, data);
-    else burst.write(move.other, move.at, bytes, data);
+    u8* port = burst.links[link].theirs;
+    Eight data = burst.read(chunk, at, bytes);
+    if (sends) burst.send(port, burst.line(at, false), data);
+    else burst.write(outline.output_chunk, at, bytes, data);
   }
 }
 
-template <class N> DEVICE Eight reduce_line(Eight (&data)[kMaxFlaggedRanks], u32 ranks, const Arithmetic& how) {
-  constexpr u32 kCount = 8 / sizeof(typename N::Bits);
-  typename N::Wide sums[kCount];
-  begin<N>(sums, data[0]);
-  if (!N::kInteger && kCount <= 4 && how.op == kSum) {
-    UNROLLED for (u32 i = 1; i < kMaxFlaggedRanks; i++) if (i < ranks) fold<N>(sums, data[i], {how.type, kSum, 0});
-  } else {
-    ROLLED for (u32 rank = 1; rank < ranks; rank++) {
-      // Registers cannot be indexed, so the next source moves to the front.
-      UNROLLED for (u32 i = 1; i < kMaxFlaggedRanks; i++) data[i - 1] = data[i];
-      fold<N>(sums, data[0], how);
-    }
+// Reads the lines of `Count` ranks from `first` on, all at once so that their latencies overlap. It reads none
+// again once it has come, since that may cross the link.
+template <u32 Count, u32 Room> DEVICE bool poll_sources(const Burst& burst, u32 first, u32 at, Eight own, Eight (&data)[Room]) {
+  u32 me = burst.rank.rank, line = burst.line(at, false);
+  u32 pending = ((~0u >> (32 - burst.rank.ranks)) ^ 1u << me) >> first & ((1u << Count) - 1);
+  UNROLLED for (Eight& each : data) each = own;
+  for (Patience patience(burst.caller);;) {
+    Pair lines[Count] = {};
+    me = opaque(me);  // or the addresses would be worked out ahead, and fill the registers
+    UNROLLED for (u32 i = 0; i < Count; i++)
+      if (pending >> i & 1) lines[i] = load_pair((const u64*)(burst.links[first + i - (first + i > me)].mine + line));
+    UNROLLED for (u32 i = 0; i < Count; i++)
+      if (!burst.stale(lines[i])) data[i] = Eight::of(lines[i]), pending ^= 1u << i;
+    if (!pending) return true;
+    if (patience.spins()) continue;
+    u32 late = 0;
+    while (!(pending >> late & 1)) late++;
+    if (!patience.looks(first + late)) return false;
   }
-  average<N>(sums, how, data, ranks);
+}
+
+template <class N> constexpr u32 kLineElements = 8 / sizeof(typename N::Bits);
+
+template <class N> DEVICE Eight narrowed(const typename N::Wide (&sums)[kLineElements<N>]) {
   Eight result = {};
-  UNROLLED for (u32 i = 0; i < kCount; i++) insert<N>(result.word, i, sums[i]);
+  UNROLLED for (u32 i = 0; i < kLineElements<N>; i++) insert<N>(result.word, i, sums[i]);
   return result;
 }
 
-// Reads `Count` sources, all at once so that their latencies overlap.
-template <u32 Count> DEVICE bool poll_sources(const Burst& burst, u32 at, Eight (&data)[kMaxFlaggedRanks]) {
-  const Part& part = burst.part;
-  for (Patience patience(burst.caller);;) {
-    u32 line_at = burst.line(at), stale[Count], any = 0;
-    Pair lines[Count];
-    UNROLLED for (u32 i = 0; i < Count; i++) lines[i] = load_pair((const u64*)(ENTRY_OF(part, source, i) + line_at));
-    UNROLLED for (u32 i = 0; i < Count; i++) data[i] = Eight::of(lines[i]), any |= stale[i] = burst.stale(lines[i]);
-    if (!any) return true;
-    if (patience.spins()) continue;
-    u32 late = TASK(part, rank) == 0;
-    UNROLLED for (u32 i = 0; i < Count; i++) late = stale[i] && i < HEAD(part, ranks) && i != TASK(part, rank) ? i : late;
-    if (!patience.looks(late)) return false;
-  }
+// The sums of training, over as many ranks as a thread can hold a line of.
+constexpr u32 kSummedRanks = 8;
+
+template <class N> DEVICE Eight sum_of(const Eight (&data)[kSummedRanks], u32 ranks) {
+  float sums[kLineElements<N>];
+  begin<N>(sums, data[0]);
+  UNROLLED for (u32 i = 1; i < kSummedRanks; i++) if (i < ranks) fold<N>(sums, data[i], {kF32, kSum, 0});
+  return narrowed<N>(sums);
 }
 
-// Returns false if the call has failed; it then sends nothing that it could not compute.
-DEVICE bool reduce(const Burst& burst) {
-  const Part& part = burst.part;
-  FOR_LINES(part, TASK(part, reduces)) {
-    u32 at = item * 8;
-    int bytes = burst.left(TASK(part, input_chunk), at);
-    if (bytes <= 0) break;
-    Eight result = burst.read(TASK(part, input_chunk), at, bytes), data[kMaxFlaggedRanks] = {};
-    u32 ranks = HEAD(part, ranks);
-    bool arrived = ranks <= 2   ? poll_sources<2>(burst, at, data)
-                   : ranks <= 4 ? poll_sources<4>(burst, at, data)
-                                : poll_sources<8>(burst, at, data);
-    if (!arrived) return false;
-    UNROLLED for (u32 i = 0; i < kMaxFlaggedRanks; i++) data[i] = i == TASK(part, rank) ? result : data[i];
-    Arithmetic how = arithmetic(HEAD(part, shape), ranks, kComplete);
-    if (how.type == kF32) result = reduce_line<Native<u32, float>>(data, ranks, how);
-    else FOR_NUMBER(how.type, result = reduce_line<N>(data, ranks, how))
-    ROLLED for (u32 i = 0; i < TASK(part, forwards); i++) burst.send(ENTRY_OF(part, forward, i), at, result);
-    burst.write(TASK(part, output_chunk), at, bytes, result);
+// `result` starts as the rank's own data.
+DEVICE bool sum_line(const Burst& burst, u32 at, Type type, Eight& result) {
+  Eight data[kSummedRanks];
+  u32 ranks = burst.rank.ranks;
+  bool ok = ranks <= 2   ? poll_sources<2>(burst, 0, at, result, data)
+            : ranks <= 4 ? poll_sources<4>(burst, 0, at, result, data)
+                         : poll_sources<8>(burst, 0, at, result, data);
+  result = type == kF32 ? sum_of<Native<u32, float>>(data, ranks) : type == kBf16 ? sum_of<Brain>(data, ranks) : sum_of<Half>(data, ranks);
+  return ok;
+}
+
+// Any other reduction takes its sources in batches. Between two, it keeps its `Total` as plain words, so that one loop
+// of polls serves all types.
+constexpr u32 kBatchRanks = 4;
+struct KeptTotal { u32 word[9]; };
+
+template <class N>
+DEVICE void add_batch(KeptTotal& kept, Eight (&data)[kBatchRanks], u32 first, u32 ranks, const Arithmetic& how, Eight& result) {
+  using Sums = Total<N, kLineElements<N>>;
+  union { KeptTotal kept; Sums total; } both = {kept};
+  Sums total = first ? both.total : Sums::empty();
+  ROLLED for (u32 rank = first; rank < lesser(first + kBatchRanks, ranks); rank++) {
+    total.add(data[0], rank, how);
+    // Registers cannot be indexed, so the next source moves to the front.
+    UNROLLED for (u32 i = 1; i < kBatchRanks; i++) data[i - 1] = data[i];
+  }
+  both.total = total, kept = both.kept;
+  if (first + kBatchRanks < ranks) return;
+  total.finish(how);
+  result = narrowed<N>(total.sums);
+}
+
+DEVICE bool reduce_line(const Burst& burst, u32 at, const Arithmetic& how, Eight& result) {
+  KeptTotal kept = {};
+  ROLLED for (u32 first = 0; first < burst.rank.ranks; first += kBatchRanks) {
+    Eight data[kBatchRanks];
+    if (!poll_sources<kBatchRanks>(burst, first, at, result, data)) return false;
+    FOR_NUMBER(how.type, add_batch<N>(kept, data, first, burst.rank.ranks, how, result))
   }
   return true;
 }
 
-DEVICE void pull(const Burst& burst) {
-  const Part& part = burst.part;
-  FOR_LINES(part, TASK(part, pulls)) {
-    Move move = Move::of(ENTRY_OF(part, pull, item >> TASK(part, shift)), item, TASK(part, shift));
-    int bytes = burst.left(move.chunk, move.at);
-    if (bytes <= 0) continue;
-    const u64* address = (const u64*)(move.address + burst.line(move.at));
-    Pair line;
-    for (Patience patience(burst.caller); line = load_pair(address), burst.stale(line);)
-      if (!patience.lasts(move.other)) return;
-    burst.write(move.chunk, move.at, bytes, Eight::of(line));
+// Returns false if the call has failed; it then sends nothing that it could not compute.
+DEVICE bool reduce(const Burst& burst) {
+  const Outline& outline = burst.outline;
+  FOR_LINES(burst, outline.reduces, message, at) {
+    int bytes = burst.left(outline.input_chunk, at);
+    if (bytes <= 0) break;
+    Eight result = burst.read(outline.input_chunk, at, bytes);
+    Arithmetic how = arithmetic(burst.task.shape, burst.rank.ranks, kComplete);
+    bool is_sum = how.op == kSum && !how.divisor && (how.type == kF32 || how.type == kBf16 || how.type == kF16);
+    if (!(is_sum && burst.rank.ranks <= kSummedRanks ? sum_line(burst, at, how.type, result) : reduce_line(burst, at, how, result)))
+      return false;
+    if (outline.forwards)
+      ROLLED for (u32 i = 0; i < burst.rank.link_count; i++)
+        burst.send(burst.links[burst.wrap(burst.rank.rank + i)].theirs, burst.line(at, true), result);
+    burst.write(outline.output_chunk, at, bytes, result);
   }
+  return true;
 }
 
-// The peer's next lines here follow our next call's header, which follows this kernel's end.
-OUTLINED void wipe(const Link* links, u32 link_count, u32 from, u32 bytes, u32 threads) {
-  ROLLED for (u32 i = 0; i < link_count; i++) {
-    u8* lines = links[i].mine + kDataAt + links[i].depth * links[i].slot_bytes + from;
-    ROLLED for (u32 at = thread_index() * 16; at < bytes; at += threads * 16) store_pair((u64*)(lines + at), {});
+DEVICE bool pull(const Burst& burst) {
+  const Outline& outline = burst.outline;
+  FOR_LINES(burst, outline.pulls.count, message, at) {
+    u32 link = burst.wrap(outline.pulls.first + message), chunk = outline.pulls.by_peer ? burst.peer(link) : 0;
+    int bytes = burst.left(chunk, at);
+    if (bytes <= 0) continue;
+    const u64* address = (const u64*)(burst.links[link].mine + burst.line(at, outline.reduces));
+    Pair line;
+    for (Patience patience(burst.caller); line = load_pair(address), burst.stale(line);)
+      if (!patience.lasts(burst.peer(link))) return false;
+    burst.write(chunk, at, bytes, Eight::of(line));
   }
+  return true;
+}
+
+// The peer's next lines here follow our next call's header, which follows this call's end.
+OUTLINED void wipe(const Link* links, u32 link_count, u32 from, u32 bytes, u32 threads) {
+  ROLLED for (u32 i = 0; i < link_count; i++)
+    ROLLED for (u32 at = thread_index() * 16; at < bytes; at += threads * 16) store_pair((u64*)(links[i].mine + from + at), {});
   fence_release();
 }
 
-DEVICE void run_flagged(const Arguments& arguments) {
-  Part part = Part::find(arguments);
-  State* state = HEAD(part, state);
-  // Each of the first threads minds a link.
-  bool minds_link = thread_index() < HEAD(part, link_count);
-  Link link = {};
-  if (minds_link) link = part.links()[thread_index()];
-  Pair counters = load_pair(&state->lanes[part.lane].calls);
-  bool open = !load_relaxed(&state->closed);
-  Burst burst = {part, part.caller(counters.first), (u32)counters.second};
-
-  if (open && thread_index() >= 32) push(burst);
-  minds_link = minds_link && open && await(burst.caller, link, true, kCells - 1, false);
-  if (minds_link) post(link, {burst.caller.descriptor, {}});
+// Runs the call if the rank is `open`. Each of the first threads minds a `link`, and leaves its counters in the
+// burst's. Returns whether this thread's part went well.
+DEVICE bool run_burst(const Burst& burst, bool open, Link link) {
+  bool minds_link = thread_index() < burst.rank.link_count, ok = open;
+  if (ok && thread_index() >= 32) push(burst);
+  if (ok && minds_link && (ok = await(burst.caller, link, true, kCells - 1, false))) post(link, {burst.caller.descriptor, {}});
   // In place, what follows writes what the pushes read.
   block_barrier();
-  if (open && thread_index() < 32) {
-    part.count_call(counters.first, thread_index(), 32);
-    if (thread_index() == 0) state->lanes[part.lane].flagged = burst.turn + 1;
-    if (minds_link && await(burst.caller, link, false, 0, true)) {
-      consume(link);
-      keep_counters(part.links()[thread_index()], link);
-    }
-  } else if (open && reduce(burst)) {
-    pull(burst);
+  if (thread_index() >= 32) {
+    ok = ok && reduce(burst) && pull(burst);
+  } else if (ok && minds_link && (ok = await(burst.caller, link, false, 0, true))) {
+    consume(link);
+    infer_credit(link, link.sent - 1);
+    keep_counters(burst.links[thread_index()], link);
   }
 
   if (burst.wipes()) {
     block_barrier();
-    if (open) wipe(part.links(), HEAD(part, link_count), burst.lines(), TASK(part, line_bytes), HEAD(part, threads));
+    if (open) wipe(burst.links, burst.rank.link_count, burst.lines(), burst.rank.line_bytes, burst.threads);
   }
-  part.leave();
+  return ok;
+}
+
+// `convoke_flagged`: a launch of one such call.
+DEVICE void run_flagged(const Arguments& arguments) {
+  const FlaggedLaunch launch = leading<FlaggedLaunch>(arguments);
+  const Rank& rank = launch.rank;
+  u32 lane = block_index();
+  Link *links = rank.links + lane * rank.link_count, link = {};
+  if (thread_index() < rank.link_count) link = links[thread_index()];
+  Pair counts = load_pair(&rank.state->lanes[lane].calls);
+  bool open = !load_relaxed(&rank.state->closed);
+  Caller caller = caller_of(rank, launch.task, counts.first);
+  run_burst({rank, launch.task, launch.outline, links, lane, launch.threads, caller, (u32)counts.second}, open, link);
+  if (open && thread_index() < 32) count_calls(rank.state, lane, launch.task.lanes, counts.first + 1, counts.second + 1);
+  if (!launch.counted) return;
+  block_barrier();
+  if (thread_index() == 0) count_finished(rank.state);
 }

@@ -1,23 +1,16 @@
 // All of convoke's device code, for AMD, NVIDIA and the stand-in runtime of the tests.
-#include "collective.h"
 #include "flagged.h"
+#include "list.h"
 #include "probe.h"
-#include "transfer.h"
 #include "wait.h"
 
-// The flagged wire. Arguments: one `FlaggedTask` for each rank in the launch.
-KERNEL(1024) void convoke_flagged(const Arguments arguments) { run_flagged(arguments); }
+// One small collective of one rank. Arguments: a `FlaggedLaunch`.
+KERNEL(640) void convoke_flagged(const Arguments arguments) { run_flagged(arguments); }
 
-// The slots and mapped wires. Arguments: one `Task` with its program for each rank in the launch.
+// Any collectives, sends and receives. Arguments: a `ListLaunch`.
 KERNEL(512) void convoke_collective(const Arguments arguments) {
-  SHARED Lane lane;
-  run_collective(lane, arguments);
-}
-
-// Arguments: a `Transfers`, then each `Transfer`.
-KERNEL(512) void convoke_transfer(const Arguments arguments) {
-  SHARED Exchange exchange;
-  run_transfers(exchange, arguments);
+  SHARED Block block;
+  run_list(block, arguments);
 }
 
 // Orders a launch or a replay behind the rank's launches on other streams.

@@ -1,30 +1,9 @@
-// One block running one lane of a schedule on plain memory: a round at a time, for one slice of its share.
+// One round of a schedule on plain memory, for one slice of a block's share.
 //
-// Thread t minds link t (and t + threads, and so on): it alone waits on that link and posts to it. All
-// threads move data. A barrier stands between the two kinds of work.
+// A few threads wait on the links, then all move data, and then a few post. Barriers stand between these.
 #pragma once
-#include "part.h"
+#include "block.h"
 #include "step.h"
-
-// Where a kind of operand starts in the current slice, and how far apart its indices lie.
-struct alignas(16) Base {
-  u8* start;
-  u64 stride;
-};
-
-// A block's shared memory.
-struct Lane {
-  union {
-    Task task;  // its program follows
-    u64 words[kArgumentWords];
-  };
-  Link links[kMaxLinks];
-  Base bases[kFirstLinkBase + 2 * kMaxLinks];
-  u8* operands[kMaxOperands];
-  Caller caller;
-  u32 skewed;  // nonzero if some operand of the round is not at the start of a sector
-  u32 failed[2], declined;
-};
 
 // The bytes at `offset` in every chunk.
 struct Slice {
@@ -39,74 +18,82 @@ struct Round {
   const u32* words;
   u32 links;
 
-  METHOD u32 steps() const { return words[0] & 0xffff; }
-  METHOD u32 operands() const { return words[0] >> 16; }
+  METHOD u32 steps() const { return words[0] & 0xfff; }
+  METHOD u32 operands() const { return words[0] >> 12 & 0xfff; }
+  METHOD u32 delay() const { return words[0] >> 24; }
   METHOD Crews crews() const { return Crews::of(words[1]); }
   METHOD u32 duties(u32 link) const { return words[2 + link]; }
   METHOD const u32* step(u32 index) const { return words + 2 + links + 2 * index; }
   METHOD const u32* end() const { return step(steps()) + operands(); }
 };
 
-#define FOR_MY_SHARE(i, count) ROLLED for (u32 i = thread_index(); i < (count); i += lane.task.head.threads)
-#define FOR_MY_LINKS(i) FOR_MY_SHARE(i, lane.task.head.link_count)
-
-// A barrier that all threads leave with the same answer: whether all were `ok`. Calls take turns with
-// `Turn`, so that nobody writes a word that a slower thread has yet to read.
-template <u32 Turn> DEVICE bool together(Lane& lane, bool ok) {
-  if (!ok) lane.failed[Turn] = 1;
-  block_barrier();
-  return !lane.failed[Turn];
+// Readies the bases of the rank's own memory. A thread in the middle does it, while others wait and post.
+DEVICE void open_buffers(Block& block, Slice slice) {
+  if (thread_index() != block.threads / 2) return;
+  const Job& job = block.job;
+  Base* bases = block.round.bases;
+  bases[kInputBase] = {job.input + slice.offset, job.cut.chunk_bytes};
+  bases[kOutputBase] = {job.output + slice.offset, job.cut.chunk_bytes};
+  bases[kBiasBase] = {job.bias + slice.offset, job.cut.chunk_bytes};
+  bases[kScratchBase] = {block.rank.scratch + (u64)block.lane * block.rank.scratch_bytes, slice.stride()};
+  block.skewed = 0;
 }
 
 // Turns the round's operands into addresses, once for all threads. Ends with a barrier.
-DEVICE void resolve(Lane& lane, Round round) {
+DEVICE void resolve(Block& block, Round round) {
   const u32* operands = round.step(round.steps());
   FOR_MY_SHARE(i, round.operands()) {
-    Base base = lane.bases[operands[i] & 0xffff];
-    u8* address = lane.operands[i] = base.start + (operands[i] >> 16) * base.stride;
-    if ((u64)address % kSectorBytes) lane.skewed = 1;
+    Base base = block.round.bases[operands[i] & 0xffff];
+    u8* address = block.round.operands[i] = base.start + (operands[i] >> 16) * base.stride;
+    if ((u64)address % kSectorBytes) block.skewed = 1;
   }
   block_barrier();
 }
 
 // The steps of a round run side by side, each on a crew of its own while there are enough.
-DEVICE void run_steps(Lane& lane, Round round, Slice slice) {
-  const Head& head = lane.task.head;
+DEVICE void run_steps(Block& block, Round round, Slice slice) {
+  const Job& job = block.job;
   Crew crew;
   u32 crews = round.crews().count, index = round.crews().assign(thread_index(), crew);
   if (index >= crews) return;
   ROLLED for (; index < round.steps(); index += crews) {
     u32 where = round.step(index)[0], what = round.step(index)[1];
-    u64 start = (where & 0xffff) * head.chunk_bytes + slice.offset;
-    if (start >= head.total_bytes) continue;
-    u32 bytes = lesser<u64>(slice.bytes, head.total_bytes - start);
-    u8* const* operands = lane.operands + (where >> 16);
-    Step step = {operands, operands + (what & 0xff), what & 0xff, what >> 8 & 0xff, lane.skewed != 0};
-    Arithmetic how = arithmetic(head.shape, head.ranks, Action(what >> 16));
-    if (what >> 16 == kScale) FOR_NUMBER(how.type, scale<N>(step, lane.task.scalar, bytes, crew))
+    u64 start = (where & 0xffff) * job.cut.chunk_bytes + slice.offset;
+    if (start >= job.total_bytes) continue;
+    u32 bytes = lesser<u64>(slice.bytes, job.total_bytes - start);
+    u8* const* operands = block.round.operands + (where >> 16);
+    Step step = {operands, operands + (what & 0xff), what & 0xff, what >> 8 & 0xff, block.skewed != 0};
+    Arithmetic how = arithmetic(job.shape, block.rank.ranks, Action(what >> 16));
+    if (what >> 16 == kScale) FOR_NUMBER(how.type, scale<N>(step, job.scalar, bytes, crew))
     else if (step.sources == 1 && how.divisor <= 1) copy(step, bytes, crew);
     else FOR_NUMBER(how.type, reduce<N>(step, how, bytes, crew))
   }
 }
 
-DEVICE bool open_fifos(Lane& lane, Round round, Slice slice) {
+DEVICE bool open_fifos(Block& block, Round round, Slice slice) {
   FOR_MY_LINKS(i) {
-    Link& link = lane.links[i];
+    Link& link = block.links[i];
     u32 duties = round.duties(i);
-    lane.bases[kFirstLinkBase + 2 * i] = {slot(link, link.mine, link.received), slice.stride()};
-    lane.bases[kFirstLinkBase + 2 * i + 1] = {slot(link, link.theirs, link.sent), slice.stride()};
-    if (!await(lane.caller, link, duties & kAwaitRoom, link.depth - 1, duties & kAwaitMessage)) return false;
+    Base* bases = block.round.bases + kFirstLinkBase + kLinkBases * i;
+    bases[0] = {slot(link, link.mine, link.received), slice.stride()};
+    bases[1] = {slot(link, link.theirs, link.sent), slice.stride()};
+    bases[2] = {link.outbox + slot_offset(link, link.received), 0};
+    // Only ranks in lockstep have outboxes, and all their links are at the same message.
+    if (i == 0) block.round.bases[kOutboxBase] = {block.rank.outbox + block.lane * block.rank.outbox_bytes + slot_offset(link, link.sent), 0};
+    if (!await(block.caller, link, duties & kAwaitRoom, link.depth - 1, duties & kAwaitMessage)) return false;
   }
   return true;
 }
 
-DEVICE void close_fifos(Lane& lane, Round round, Slice slice) {
+DEVICE void close_fifos(Block& block, Round round, Slice slice) {
+  FOR_MY_POSTS(i) {
+    u32 duties = round.duties(i);
+    if (duties & kPublish) publish(block.links[i]);
+    if (duties & kPost) write_header(block.links[i], block.round.posted[i]++, {block.caller.descriptor, {(duties >> 16) * slice.stride(), 0}});
+  }
   FOR_MY_LINKS(i) {
-    Link& link = lane.links[i];
-    u32 duties = round.duties(i), positions = duties >> 16;
-    if (duties & kConsume) consume(link);
-    if (!(duties & kPost)) continue;
-    if (positions) publish(link);
-    post(link, {lane.caller.descriptor, {positions * slice.stride(), 0}});
+    u32 duties = round.duties(i);
+    if (duties & kConsume) consume(block.links[i]);
+    if (duties & kPost) block.links[i].sent++;
   }
 }

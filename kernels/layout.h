@@ -5,6 +5,7 @@
 // A port: what one peer writes for one lane. transports/src/fifo.rs
 constexpr u32 kCreditAt = 0;      // how many of our messages the peer has consumed
 constexpr u32 kWithdrawnAt = 64;  // nonzero once the peer's buffers are off limits
+constexpr u32 kOfferAt = 96;      // the peer's latest offer to spread calls over the lanes
 constexpr u32 kCellsAt = 128;     // the headers of messages
 constexpr u32 kCells = 8;
 constexpr u32 kCellBytes = 128;
@@ -25,8 +26,16 @@ struct Arguments { alignas(16) u64 word[kArgumentWords]; };
 // A rank's words in device memory. They live there because a graph freezes a kernel's arguments.
 struct State {
   u64 finished;  // blocks of counted launches that have ended
-  u64 closed;    // nonzero after a failure or the end: kernels return at once, and touch nothing else
+  u64 closed;    // 1 after a failure or the end, 2 while suspended: kernels return at once, and touch nothing else
   struct { u64 calls, flagged; } lanes[kMaxLanes];  // collectives so far; those of this lane's lines
+  u64 verdict;  // on the latest offer: the number of its first call << 1 | whether all peers made it too
+};
+
+// How far one lane of a route has come in a launch.
+struct Cursor {
+  u64 done;   // bytes of the current transfer
+  u32 index;  // of that transfer
+  u32 spins;  // of the current wait
 };
 
 // One lane's pair of FIFOs with one peer. A route's link uses only one of the two.
@@ -36,74 +45,146 @@ struct alignas(16) Link {
   u64 sent, received;
   u64 credit;  // as last read from our port
   u32* flush;  // a register to write between data and its flag, or null
-  u32 peer, depth, slot_bytes, spare;
+  u8* outbox;  // the slots in which the peer leaves one copy for many readers, or null
+  u16 peer, depth;
+  u32 slot_bytes;
+  Cursor cursor;
 };
 
-// What one rank's part in the launch of a collective starts with. A launch has one part for each rank that a
-// group has put on its stream.
-struct Head {
-  u32 words, lanes;  // 64-bit words to the next rank's part; blocks
+// What all of a rank's collectives have in common.
+struct Rank {
   State* state;
-  Link* links;  // by lane, then link
-  u16 link_count, counted;  // whether blocks count themselves out
-  u32 threads;
   Status* status;
+  Link* links;           // by lane, then link
+  u8 *scratch, *outbox;  // by lane
+  u32 scratch_bytes, outbox_bytes;
+  u32 lines_at, line_bytes;  // where a port's flagged lines start, and from one call's lines to the next call's
+  u16 rank, ranks, link_count;
+  u16 in_lockstep;  // whether every message goes to all peers at once
+};
+
+// One way to run a call: how its chunks are divided among lanes and into slices, and by which program.
+struct Cut {
+  u64 chunk_bytes, share_bytes;
+  u32 slice_bytes;
+  u32 program;  // a word of the list, where an `Outline` stands on the flagged wire, and a `Program` otherwise
+};
+
+enum Wire : u8 { kFlagged, kSlots, kMapped };
+
+// One collective.
+struct Task {
   u64 count;
-  u32 shape, ranks;
   u8 *input, *output;
-  u64 total_bytes, chunk_bytes, share_bytes;
+  u64 total_bytes;
+  u32 shape;
+  u32 extras;  // a word of the list, or 0
+  Wire wire;
+  u8 lanes;
+  u8 shift;                      // on the flagged wire, a share has at most 2^shift lines
+  u8 spread_from, spread_lanes;  // its lanes when calls are spread, which is always on slots
+  u8 spare[3];
+  Cut cut, spread;
 };
 
-// For `convoke_flagged`: a schedule, sorted into pushes, at most one reduction, and pulls. An address is that
-// of a message's lines in lane 0.
-//   push   an address, or 0 for the own output | that output's chunk << 56 | the input's chunk << 60
-//   pull   an address | the peer << 56 | the output's chunk << 60
-// Sources are by rank. The own place, and those past the last rank, repeat a peer's address.
-constexpr u32 kMaxFlaggedRanks = 8;
-struct FlaggedTask {
-  Head head;
-  u32 port_bytes, line_bytes;  // from lane to lane, and from one call's lines to the next call's
-  u8 pushes, reduces, forwards, pulls;
-  u8 rank, input_chunk, output_chunk;  // of the reduction
-  u8 shift;                            // a share has at most 2^shift lines
-  u64 push[kMaxFlaggedRanks], source[kMaxFlaggedRanks], forward[kMaxFlaggedRanks], pull[kMaxFlaggedRanks];
+// What few calls have.
+struct Extras {
+  u8* bias;
+  u64 scalar;  // an element, or its address
+  u32 scalar_is_address;
+  u32 declines;  // on the mapped wire, whether peers cannot reach these buffers
+  // By link, what to add to the input's and the output's address for that peer, or null.
+  const u64* shifts[2];
+  Cut fallback;  // on slots, for when any rank declines
 };
 
-// For `convoke_collective`. Its program follows it unless it is in pinned memory, and is rounds of 32-bit words:
-//   round     steps | operands << 16; its crews; a word per link; two words per step; the operands
+// A schedule of the flagged wire: pushes from the input, at most one reduction of all ranks, and pulls into the
+// output. Pushes and pulls each use a run of links, which wraps around.
+struct Outline {
+  struct Run { u8 first, count, by_peer; } pushes, pulls;  // `by_peer`: the chunk is the peer's rank, and not 0
+  u8 keeps;                                                // whether the input's chunk is copied to the output's
+  u8 reduces, forwards;                                    // `forwards`: the result goes to all peers
+  u8 input_chunk, output_chunk;
+  u8 spare[5];
+};
+
+// A schedule of the other wires. Its rounds follow it, in 32-bit words:
+//   round     steps | operands << 12 | delay << 24; its crews; a word per link; two words per step; the operands
 //   crews     how many | warps in each << 8 | 2^15 / warps, rounded up << 16
 //   link      `Duty` bits | the positions of the outgoing message << 16
 //   step      chunk | its first operand << 16; sources | targets << 8 | `Step::code` << 16
 //   operand   base | index << 16: the address is the base's start + index * the base's stride
 // A round with more than `kMaxOperands` is cut into several, of which the first waits and the last posts.
+struct Program {
+  u32 words;
+  u32 lag;  // the longest delay
+};
 constexpr u32 kMaxOperands = 512;
-constexpr u32 kScratchBase = 3, kFirstLinkBase = 4;  // input, output, bias, scratch; then in and out of each link
-enum Duty : u32 { kAwaitMessage = 1, kAwaitRoom = 2, kConsume = 4, kPost = 8 };
-struct Task {
-  Head head;
-  const u32* program;  // or null
-  u8 *bias, *scratch;
-  u64 scalar;  // an element, or its address
-  u32 slice_bytes, scratch_bytes;
-  u32 program_words;
-  u16 scalar_is_address, mapped;
-  // On the mapped wire: by link, what to add to the input's and the output's address for that peer, or null.
-  const u64* shifts[2];
-  // Whether peers cannot reach these buffers; and where the task is that runs if any rank says so.
-  u32 declines, fallback_word;  // which is the part's end if there is none
+enum BaseIndex : u32 { kInputBase, kOutputBase, kBiasBase, kScratchBase, kOutboxBase, kFirstLinkBase };
+constexpr u32 kLinkBases = 3;  // in, out, and the peer's outbox
+enum Duty : u32 { kAwaitMessage = 1, kAwaitRoom = 2, kConsume = 4, kPost = 8, kPublish = 16 };
+
+// The arguments of `convoke_flagged`.
+struct FlaggedLaunch {
+  u32 threads, counted;  // whether blocks count themselves out
+  Rank rank;
+  Task task;
+  Outline outline;
 };
 
-// One send or receive in a launch of `convoke_transfer`, behind a `Transfers`.
-struct Transfer {
+// The arguments of `convoke_collective`. Its list has programs and extras, then items, then the `State` of each
+// rank in which blocks count themselves out.
+struct ListLaunch {
+  // The list, or null if it follows here. Behind it each block sets a word when it has no more use for it.
+  u64* pinned;
+  u32 words, first_item;
+  u32 threads, counted;
+};
+
+// Work for a run of blocks. Each block does its items in order.
+struct Item {
+  u32 words;
+  u32 has_transfers;
+  u32 first_block, blocks;
+};
+
+// Collectives of one rank. Its tasks follow it. With an offer, so does the index of each lane's first spread task,
+// in 16 bits.
+struct Calls {
+  Item item;
+  Rank rank;
+  u32 count;
+  u32 offer;  // a hash of the calls and their lanes, or 0
+};
+
+// Sends and receives, of any ranks. Its routes follow it. A strand is one lane of one route.
+struct Transfers {
+  Item item;
+  u32 routes, strands;
+};
+
+struct Route {
   State* state;
   Status* status;
   Link* links;  // by lane
-  u8* buffer;
-  u64 count;
-  u32 shape;
-  u8 element_bytes, sends, lanes, first_block;
+  u32 first_strand, sends;
+  u32 transfers, count;  // the word of the item at which its transfers start, and how many they are
 };
-struct Transfers { u32 count, blocks, threads, counted; };
 
-static_assert(sizeof(State) == 1040 && sizeof(Link) == 64 && sizeof(Head) == 96);
-static_assert(sizeof(FlaggedTask) == 368 && sizeof(Task) == 168 && sizeof(Transfer) == 48);
+struct Transfer {
+  u8* buffer;
+  u64 count, share_bytes;
+  u32 shape;
+  u16 element_bytes, lanes;
+};
+
+static_assert(sizeof(State) == 1048 && sizeof(Link) == 80 && sizeof(Rank) == 64 && sizeof(Task) == 96);
+static_assert(sizeof(Extras) == 64 && sizeof(FlaggedLaunch) == 184 && sizeof(ListLaunch) == 24);
+static_assert(sizeof(Calls) == 88 && sizeof(Transfers) == 24 && sizeof(Route) == 40 && sizeof(Transfer) == 32);
+
+// The first arguments, as a T. No pointer to them is kept, or they would all be copied to local memory.
+template <class T> DEVICE T leading(const Arguments& arguments) {
+  struct { u64 word[sizeof(T) / 8]; } words;
+  UNROLLED for (u32 i = 0; i < sizeof(T) / 8; i++) words.word[i] = arguments.word[i];
+  return bit_cast<T>(words);
+}

@@ -9,6 +9,18 @@ struct Caller {
   Pair descriptor;
 };
 
+// `calls` is how many collectives the rank has made before this one.
+DEVICE Caller caller_of(const Rank& rank, const Task& task, u64 calls) {
+  return {rank.state, rank.status, {task.count, (calls & 0xffffff) << 32 | task.shape}};
+}
+
+// Stores a lane's counts, once all of its threads have read them. Lane 0 also counts for the lanes from `lanes` on,
+// which sit the launch out, so that all of a rank's lanes give a call the same number. For the first 32 threads.
+DEVICE void count_calls(State* state, u32 lane, u32 lanes, u64 calls, u64 flagged) {
+  if (thread_index() == 0) state->lanes[lane] = {calls, flagged};
+  if (lane == 0) ROLLED for (u32 i = lanes + thread_index(); i < kMaxLanes; i += 32) state->lanes[i].calls = calls;
+}
+
 constexpr u32 kNobody = ~0u;
 
 DEVICE Record* record_of(Status* status, u32 peer) { return (Record*)(status + 1) + peer; }
@@ -36,6 +48,10 @@ OUTLINED bool report_wait(State* state, Status* status, u64 count, u64 shape, u3
   return true;
 }
 
+DEVICE bool report_wait(const Caller& caller, u32 peer, u32 level) {
+  return report_wait(caller.state, caller.status, caller.descriptor.first, caller.descriptor.second, peer, level);
+}
+
 // One thread's wait. Now and then it reports itself, and looks for an abort.
 class Patience {
  public:
@@ -54,7 +70,7 @@ class Patience {
   METHOD bool looks(u32 peer, u32 level = kStop) {
     if (peer != reported_) rest();
     reported_ = peer;
-    return report_wait(caller_.state, caller_.status, caller_.descriptor.first, caller_.descriptor.second, peer, level);
+    return report_wait(caller_, peer, level);
   }
 
   METHOD void rest() {
@@ -76,9 +92,8 @@ struct Header {
 DEVICE u64* cell(u8* port, u64 message) { return (u64*)(port + kCellsAt + (u32)message % kCells * kCellBytes); }
 
 // The depth is a power of two.
-DEVICE u8* slot(const Link& link, u8* port, u64 message) {
-  return port + kDataAt + ((u32)message & (link.depth - 1)) * link.slot_bytes;
-}
+DEVICE u32 slot_offset(const Link& link, u64 message) { return ((u32)message & (link.depth - 1)) * link.slot_bytes; }
+DEVICE u8* slot(const Link& link, u8* port, u64 message) { return port + kDataAt + slot_offset(link, message); }
 
 // Whether at most `outstanding` of our messages are unconsumed. Our writes depend on the answer, which
 // keeps them behind the peer's reads.
@@ -86,6 +101,12 @@ DEVICE bool has_room(Link& link, u32 outstanding) {
   if (link.sent - link.credit <= outstanding) return true;
   link.credit = load_relaxed((u64*)(link.mine + kCreditAt));
   return link.sent - link.credit <= outstanding;
+}
+
+// A peer that was heard in a call has consumed all that was sent before that call. Knowing so spares small
+// calls every look at the credit.
+DEVICE void infer_credit(Link& link, u64 sent_before) {
+  if (link.credit < sent_before) link.credit = sent_before;
 }
 
 // Orders the block's writes, which a barrier has gathered, before the next header. Pairs with `arrived`.
@@ -96,12 +117,14 @@ DEVICE void publish(const Link& link) {
   fence_release();
 }
 
-DEVICE void post(Link& link, Header header) {
-  u64* at = cell(link.theirs, link.sent);
-  u64 tag = (u8)++link.sent;
+DEVICE void write_header(const Link& link, u32 message, Header header) {
+  u64* at = cell(link.theirs, message);
+  u64 tag = (u8)(message + 1);
   store_pair(at + 2, {header.extra.first << 8 | tag, header.extra.second << 8 | tag});
   store_pair(at, {header.descriptor.first << 8 | tag, header.descriptor.second << 8 | tag});
 }
+
+DEVICE void post(Link& link, Header header) { write_header(link, link.sent++, header); }
 
 DEVICE bool untag(Pair& words, u64 message) {
   bool fresh = (u8)words.first == (u8)(message + 1) && (u8)words.second == (u8)(message + 1);
@@ -109,21 +132,29 @@ DEVICE bool untag(Pair& words, u64 message) {
   return fresh;
 }
 
-// Reads the next message's descriptor, if it is there. After that, so is its slot.
-DEVICE bool arrived(const Link& link, Pair& descriptor) {
-  const u64* at = cell(link.mine, link.received);
-  descriptor.first = load_relaxed(at);
-  descriptor.second = load_acquire(at + 1);
-  return untag(descriptor, link.received);
+// Reads a message's descriptor, if it is there. After that, so are its slot and all earlier ones.
+DEVICE bool arrived(const Link& link, u64 message, Pair& descriptor) {
+  descriptor = poll_pair(cell(link.mine, message));
+  if (!untag(descriptor, message)) return false;
+  acquire_polled();
+  return true;
 }
+
+DEVICE bool arrived(const Link& link, Pair& descriptor) { return arrived(link, link.received, descriptor); }
 
 DEVICE bool arrived(const Link& link, Header& header) {
   header.extra = load_pair(cell(link.mine, link.received) + 2);
   return arrived(link, header.descriptor) && untag(header.extra, link.received);
 }
 
-// Frees the message's slot. The block's reads of it have all returned: a barrier followed their use.
-DEVICE void consume(Link& link) { store_relaxed((u64*)(link.theirs + kCreditAt), ++link.received); }
+// Frees the messages' slots. The block's reads of them have all returned: a barrier followed their use.
+DEVICE void consume(Link& link, u32 messages = 1) {
+  store_relaxed((u64*)(link.theirs + kCreditAt), link.received += messages);
+}
+
+DEVICE void keep_counters(Link& kept, const Link& link) {
+  kept.sent = link.sent, kept.received = link.received, kept.credit = link.credit;
+}
 
 DEVICE bool same(Pair a, Pair b) { return a.first == b.first && a.second == b.second; }
 

@@ -7,7 +7,8 @@
 //   relax                       the body of every spin
 //   kSpinsPerLook               about half a millisecond of spinning
 //   load_relaxed, load_acquire, store_relaxed, load_pair, store_pair, store_register
-//                               single 8-byte accesses at system scope (4 bytes for a register)
+//                               single 8-byte accesses at system scope (4 bytes for a register); a pair is two
+//   poll_pair, acquire_polled   together an acquiring `load_pair`; the second is needed only once the flag is there
 //   fence_release, fence_full   at system scope; fence_device is a release at device scope
 //   add_device, swap_device     read-modify-writes, only ever on the device's own memory
 //   load_pack, store_pack       16 aligned bytes of plain data

@@ -136,8 +136,11 @@ DEVICE ProbeState stream(ProbeJob& job, u32 threads) {
 }
 
 DEVICE void run_job(ProbeJob* shared, u32 threads) {
-  ProbeJob job = {load_relaxed(&shared->role),  load_relaxed(&shared->mine), load_relaxed(&shared->theirs),
-                  load_relaxed(&shared->flush), load_relaxed(&shared->seed), load_relaxed(&shared->limit)};
+  // One thread fetches the job. Reads of one line of host memory wait for each other, and would hold blocks up.
+  SHARED Pair fetched[3];
+  if (thread_index() == 0) UNROLLED for (u32 i = 0; i < 3; i++) fetched[i] = load_pair(&shared->role + 2 * i);
+  block_barrier();
+  ProbeJob job = {fetched[0].first, fetched[0].second, fetched[1].first, fetched[1].second, fetched[2].first, fetched[2].second};
   ProbeState state = job.role == kSend ? send(job) : job.role == kWatch ? watch(job, shared) : stream(job, threads);
   if (thread_index() != 0) return;
   store_relaxed(&shared->start, job.start);

@@ -43,13 +43,18 @@ template <class T, u32 Depth, bool Skews = false> struct Batch {
 
   template <class N> static constexpr u32 kElements = Depth * sizeof(T) / sizeof(typename N::Bits);
 
-  // Past the end it reads its first item again, which is cheaper than a branch.
+  // It reads nothing twice: over PCIe, reads of one address wait for each other.
   METHOD void read(const u8* from, u32 first, u32 end, Crew crew) {
-    u32 at[Depth];
-    UNROLLED for (u32 i = 0, next = first; i < Depth; i++, next += crew.size * sizeof(T)) at[i] = next < end ? next : first;
+    u32 skew = Skews ? ((u32)(u64)from + first) % 16 : 0;
     if constexpr (Skews)
-      if (u32 skew = ((u32)(u64)from + first) % 16) return load_skewed(item, from - skew, at, skew);
-    UNROLLED for (u32 i = 0; i < Depth; i++) item[i] = load<T>(from + at[i]);
+      if (skew) {
+        // These go through the cache, and past the end repeat the first, which is cheaper than a branch.
+        u32 at[Depth];
+        UNROLLED for (u32 i = 0, next = first; i < Depth; i++, next += crew.size * sizeof(T)) at[i] = next < end ? next : first;
+        return load_skewed(item, from - skew, at, skew);
+      }
+    UNROLLED for (u32 i = 0, at = first; i < Depth; i++, at += crew.size * sizeof(T))
+      item[i] = i == 0 || at < end ? load<T>(from + at) : T();
   }
 
   METHOD void write(const Step& step, u32 first, u32 end, Crew crew) const {
@@ -97,39 +102,34 @@ template <class N, class T, u32 Depth, bool Skews = false>
 DEVICE void reduce_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
   using Items = Batch<T, Depth, Skews>;
   FOR_PASSES(at) {
-    constexpr u32 kCount = Items::template kElements<N>;
-    typename N::Wide sums[kCount], shrunk[kCount] = {};
-    UNROLLED for (auto& sum : sums) sum = -typename N::Wide();
+    auto total = Total<N, Items::template kElements<N>>::empty();
     Items current, next = {};
     ROLLED for (u32 source = 0; source <= step.sources; source++) {
       current = next;
       if (source < step.sources) next.read(step.source[source], at, end, crew);
-      if (source == 0) continue;
-      if (!N::kInteger && how.divisor) weigh<N>(sums, shrunk, current, source - 1, how);
-      else if (source == 1) begin<N>(sums, current);
-      else fold<N>(sums, current, how);
+      if (source > 0) total.add(current, source - 1, how);
     }
-    if constexpr (N::kInteger) average<N>(sums, how);
-    else if (how.divisor) UNROLLED for (u32 i = 0; i < kCount; i++) sums[i] = mean<N>(sums[i], shrunk[i], how);
-    write_sums<N, Items>(step, sums, at, end, crew);
+    total.finish(how);
+    write_sums<N, Items>(step, total.sums, at, end, crew);
   }
 }
 
-// The sums of training. Sources are loaded two at a time, to keep `2 * Depth` loads in flight.
+// The sums of training. `Width` sources are loaded at once, so that their latencies overlap.
 // A thread stops at an average that may have overflowed. It returns the `start` of what it has left undone.
-template <class N, class T, u32 Depth, bool Skews = false>
+template <class N, u32 Width, u32 Depth, bool Skews = false>
 DEVICE u32 sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
+  using T = Pack;
   using Items = Batch<T, Depth, Skews>;
   FOR_PASSES(at) {
     float sums[Items::template kElements<N>];
     // Adding to minus zero changes no value.
     UNROLLED for (float& sum : sums) sum = -0.0f;
-    ROLLED for (u32 source = 0; source < step.sources; source += 2) {
-      Items even, odd;
-      even.read(step.source[source], at, end, crew);
-      odd.read(step.source[lesser(source + 1, step.sources - 1)], at, end, crew);
-      fold<N>(sums, even, {how.type, kSum, 0});
-      if (source + 1 < step.sources) fold<N>(sums, odd, {how.type, kSum, 0});
+    ROLLED for (u32 first = 0; first < step.sources; first += Width) {
+      Items items[Width] = {};
+      UNROLLED for (u32 i = 0; i < Width; i++)
+        if (i == 0 || first + i < step.sources) items[i].read(step.source[first + i], at, end, crew);
+      UNROLLED for (u32 i = 0; i < Width; i++)
+        if (i == 0 || first + i < step.sources) fold<N>(sums, items[i], {how.type, kSum, 0});
     }
     if (needs_care<N>(sums, how)) return at - crew.member * sizeof(T);
     average<N>(sums, how);
@@ -182,8 +182,10 @@ template <class N> DEVICE void reduce(const Step& step, const Arithmetic& how, u
   FOR_EDGES(body, crew, (reduce_span<N, Bits, 1>(step, how, start, end, edge)))
   if constexpr (!N::kInteger && (sizeof(Bits) == 2 || sizeof(Bits) == 4)) {
     if (how.op == kSum && !how.shifts)
-      body.start = step.skewed ? sum_span<N, Pack, sizeof(Bits) == 4 ? 3 : 2, true>(step, how, body.start, body.end, crew)
-                               : sum_span<N, Pack, 4>(step, how, 0, body.end, crew);
+      body.start = step.skewed         ? sum_span<N, 2, sizeof(Bits) == 4 ? 3 : 2, true>(step, how, body.start, body.end, crew)
+                   : step.sources <= 2 ? sum_span<N, 2, 4>(step, how, 0, body.end, crew)
+                   : step.sources <= 4 ? sum_span<N, 4, 2>(step, how, 0, body.end, crew)
+                                       : sum_span<N, 8, 1>(step, how, 0, body.end, crew);
   }
   reduce_span<N, Pack, sizeof(Bits) < 4 ? 1 : 2, true>(step, how, body.start, body.end, crew);
 }

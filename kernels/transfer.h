@@ -1,121 +1,145 @@
-// `convoke_transfer`: the sends and receives of one group.
+// The sends and receives of a list.
 //
-// They must progress together on however few blocks, so a block never waits for one of them: each turn
-// it polls all that it holds, and moves a slot for each that is ready.
+// They must progress together on however few blocks, so a block never waits for one of them. Each turn it polls
+// its strands, a thread for each, and moves a few slots for every one that is ready. Where it has too many for one
+// page of shared memory, it turns to the next page whenever nothing moves.
 #pragma once
-#include "link.h"
+#include "block.h"
 #include "step.h"
 
-constexpr u32 kMaxTransfers = 64;  // no block has fewer threads
-static_assert(sizeof(Transfers) + kMaxTransfers * sizeof(Transfer) <= sizeof(Arguments));
+// Up to this many bytes, one warp moves a strand's slots while others move theirs.
+constexpr u32 kWarpBytes = 4096;
 
-// A block's shared memory. Thread t minds transfer t.
-struct Exchange {
-  union {
-    struct {
-      Transfers all;
-      Transfer transfers[kMaxTransfers];
-    } launch;
-    u64 words[kArgumentWords];
-  };
-  u8* moves[kMaxTransfers][2];  // from, to
-  u32 bytes[kMaxTransfers];     // to move this turn
-  bool open[kMaxTransfers];
-  u32 busy[2];  // the last turn in which any transfer was open, by the turn's parity
-};
+// What the thread of one strand does.
+struct Mover {
+  const Transfers& all;
+  Strand& strand;
+  Link& link;
 
-// One lane of one transfer.
-class Mover {
- public:
-  METHOD Mover(const Transfer& transfer, u32 lane) : transfer_(transfer), lane_(lane) {
-    u64 total = transfer.count * transfer.element_bytes;
-    u64 share = ((total + transfer.lanes - 1) / transfer.lanes + 127) & ~127ull;
-    at_ = lesser(lane * share, total);
-    end_ = lesser(at_ + share, total);
+  METHOD const Transfer& transfer() const { return ((const Transfer*)((const u64*)&all + strand.route->transfers))[link.cursor.index]; }
+  METHOD Caller caller() const { return {strand.route->state, strand.route->status, {transfer().count, transfer().shape}}; }
+
+  // The lane's share of the current transfer: where what is left of it starts, and its length.
+  METHOD Pair rest() const {
+    u64 total = transfer().count * transfer().element_bytes, start = lesser(strand.lane * transfer().share_bytes, total);
+    return {start + link.cursor.done, lesser(transfer().share_bytes, total - start) - link.cursor.done};
   }
 
-  // Whether the next slot can move. If so, says from where to where, and how much.
-  METHOD bool poll(Pair& theirs, u8* (&move)[2], u32& bytes) {
+  METHOD void load(u32 number, bool is_first_visit) {
+    const Route* route = (const Route*)(&all + 1);
+    ROLLED for (u32 count = all.routes; count > 1; count -= count / 2)
+      if (route[count / 2].first_strand <= number) route += count / 2;
+    strand.route = route, strand.lane = number - route->first_strand;
     // After a transfer that gave up halfway, the peer would take this one's data for the rest of that one.
-    if (!loaded_) link_ = transfer_.links[lane_], loaded_ = !load_relaxed(&transfer_.state->closed);
-    if (!loaded_) return false;
-    bool sends = transfer_.sends;
-    if (!(sends ? has_room(link_, link_.depth - 1) : arrived(link_, theirs))) return false;
-    move[!sends] = transfer_.buffer + at_;
-    move[sends] = sends ? slot(link_, link_.theirs, link_.sent) : slot(link_, link_.mine, link_.received);
-    bytes = lesser<u64>(end_ - at_, link_.slot_bytes);
-    return true;
+    bool is_closed = load_relaxed(&route->state->closed);
+    link = route->links[strand.lane];
+    if (is_first_visit) link.cursor = {};
+    if (is_closed) link.cursor.index = route->count;
+    seek();
   }
 
-  // Posts or frees the slot that has moved. Returns whether more is to come.
-  METHOD bool advance(Pair descriptor, u32 bytes) {
-    Link& kept = transfer_.links[lane_];
-    if (transfer_.sends) {
-      publish(link_);
-      post(link_, {descriptor, {(bytes + 15) & ~15u, 0}});
-      kept.sent = link_.sent, kept.credit = link_.credit;
-    } else {
-      consume(link_);
-      kept.received = link_.received;
+  METHOD void save() const {
+    Link& kept = strand.route->links[strand.lane];
+    keep_counters(kept, link);
+    kept.cursor = link.cursor;
+  }
+
+  // Skips the transfers that are too small to have this lane.
+  METHOD void seek() {
+    ROLLED for (; link.cursor.index < strand.route->count && strand.lane >= transfer().lanes;) link.cursor.index++;
+    strand.is_open = link.cursor.index < strand.route->count;
+  }
+
+  // Readies a move if the next slots are free or full. They are up to half of the FIFO, and do not wrap around.
+  METHOD void poll() {
+    strand.slots = 0;
+    if (!strand.is_open) return;
+    bool sends = strand.route->sends;
+    u64 message = sends ? link.sent : link.received;
+    Pair rest = this->rest();
+    u32 most = lesser<u32>(link.depth / 2, link.depth - ((u32)message & (link.depth - 1)));
+    u32 bytes = lesser<u64>(rest.second, most * link.slot_bytes), slots = bytes ? (bytes - 1) / link.slot_bytes + 1 : 1;
+
+    Pair theirs;
+    bool ready = sends ? has_room(link, link.depth - slots) : arrived(link, message + slots - 1, theirs);
+    // A send that does not match may be shorter, so a long wait also looks at the first message.
+    bool is_long = ++link.cursor.spins % kSpinsPerLook == 0;
+    if (!sends && (ready || (is_long && arrived(link, theirs))) && !agrees(caller(), link.peer, theirs)) return give_up();
+    if (!ready) {
+      relax();
+      if (is_long && !report_wait(caller(), link.peer, kStop)) give_up();
+      return;
     }
-    return (at_ += bytes) < end_;
+    stop_waiting();
+    strand.move[!sends] = transfer().buffer + rest.first;
+    strand.move[sends] = slot(link, sends ? link.theirs : link.mine, message);
+    strand.bytes = bytes, strand.slots = slots;
   }
 
-  METHOD u32 peer() const { return link_.peer; }
+  // Posts or frees the slots that have moved.
+  METHOD void advance() {
+    if (!strand.slots) return;
+    if (strand.route->sends) {
+      publish(link);
+      ROLLED for (u32 i = 0; i < strand.slots; i++)
+        post(link, {caller().descriptor, {(lesser(strand.bytes - i * link.slot_bytes, link.slot_bytes) + 15) & ~15u, 0}});
+    } else {
+      consume(link, strand.slots);
+    }
+    link.cursor.done += strand.bytes;
+    if (rest().second) return;
+    link.cursor.done = 0, link.cursor.index++;
+    seek();
+  }
 
- private:
-  const Transfer& transfer_;
-  Link link_ = {};
-  u64 at_, end_;
-  u32 lane_;
-  bool loaded_ = false;
+  METHOD void stop_waiting() {
+    if (link.cursor.spins >= kSpinsPerLook) end_wait(strand.route->status, link.peer);
+    link.cursor.spins = 0;
+  }
+
+  METHOD void give_up() {
+    stop_waiting();
+    link.cursor.index = strand.route->count, strand.is_open = false;
+  }
 };
 
-// Transfers with one peer in one direction share FIFOs, and go in the order in which they were made.
-DEVICE bool is_next(const Exchange& exchange, u32 index) {
-  const Transfer* transfers = exchange.launch.transfers;
-  ROLLED for (u32 i = 0; i < index; i++)
-    if (exchange.open[i] && transfers[i].links == transfers[index].links) return false;
-  return true;
+// Runs turns on the `count` strands in shared memory. Returns whether any is still open, which happens only if the
+// block `has_others` to turn to.
+DEVICE bool run_page(Block& block, Mover mover, u32 count, bool has_others) {
+  for (u32 me = thread_index();;) {
+    if (me < count) mover.poll();
+    block_barrier();
+    bool is_open = false, has_moved = false;
+    ROLLED for (u32 i = 0, warp = 0; i < count; i++) {
+      const Strand& strand = block.strands[i];
+      is_open |= strand.is_open;
+      if (!strand.slots) continue;
+      has_moved = true;
+      Crew crew = {me, block.threads};
+      if (strand.bytes <= kWarpBytes && count > 1) {
+        warp = warp + 1 < block.threads / 32 ? warp + 1 : 0;
+        if (me / 32 != warp) continue;
+        crew = {me % 32, 32};
+      }
+      copy({strand.move, strand.move + 1, 1, 1, ((u64)strand.move[0] | (u64)strand.move[1]) % kSectorBytes != 0}, strand.bytes, crew);
+    }
+    block_barrier();
+    if (!is_open || (has_others && !has_moved)) return is_open;
+    if (me < count) mover.advance();
+  }
 }
 
-DEVICE void run_transfers(Exchange& exchange, const Arguments& arguments) {
-  u32 me = thread_index(), count = (u32)arguments.word[0], blocks = arguments.word[0] >> 32, threads = (u32)arguments.word[1];
-  ROLLED for (u32 i = me; i < (sizeof(Transfers) + count * sizeof(Transfer)) / 8; i += threads) exchange.words[i] = arguments.word[i];
-  if (me < 2) exchange.busy[me] = 0;
-  block_barrier();
-
-  const Transfer& transfer = exchange.launch.transfers[me < count ? me : 0];
-  u32 lane = (block_index() + blocks - transfer.first_block) % blocks;
-  bool mine = me < count && lane < transfer.lanes, open = mine && !load_relaxed(&transfer.state->closed);
-  Caller caller = {transfer.state, transfer.status, {transfer.count, transfer.shape}};
-  Mover mover(transfer, lane);
-  Patience patience(caller);
-  for (u32 turn = 1;; turn++) {
-    if (me < count) exchange.open[me] = open;
-    if (open) exchange.busy[turn % 2] = turn;
-    block_barrier();
-    if (exchange.busy[turn % 2] != turn) break;
-
-    bool ready = false;
-    u32 bytes = 0;
-    if (open && is_next(exchange, me)) {
-      Pair theirs = caller.descriptor;
-      ready = mover.poll(theirs, exchange.moves[me], bytes);
-      open = ready ? agrees(caller, mover.peer(), theirs) : patience.lasts(mover.peer());
-      ready &= open;
+// Of the item's strands, the block with this `index` has every `blocks`-th.
+DEVICE void run_transfers(Block& block, const Transfers& all, u32 index) {
+  u32 me = thread_index(), blocks = all.item.blocks, strands = (all.strands - index + blocks - 1) / blocks;
+  Mover mover = {all, block.strands[me % kMaxStrands], block.links[me % kMaxStrands]};
+  for (bool is_first_visit = true, is_open = true; is_open; is_first_visit = false) {
+    is_open = false;
+    ROLLED for (u32 first = 0; first < strands; first += kMaxStrands) {
+      u32 count = lesser(strands - first, kMaxStrands);
+      if (me < count) mover.load(index + (first + me) * blocks, is_first_visit);
+      is_open |= run_page(block, mover, count, strands > kMaxStrands);
+      if (me < count) mover.save();
     }
-    if (me < count) exchange.bytes[me] = ready ? bytes : 0;
-    block_barrier();
-
-    ROLLED for (u32 i = 0; i < count; i++) {
-      u8* const* move = exchange.moves[i];
-      if (exchange.bytes[i]) copy({move, move + 1, 1, 1, ((u64)move[0] | (u64)move[1]) % kSectorBytes != 0}, exchange.bytes[i], {me, threads});
-    }
-    block_barrier();
-    if (!ready) continue;
-    patience.rest();
-    open = mover.advance(caller.descriptor, bytes);
   }
-  if (mine && exchange.launch.all.counted) count_finished(transfer.state);
 }

@@ -9,7 +9,8 @@ DEVICE void run_wait(const Arguments& arguments) {
   Status* status = (Status*)arguments.word[2];
   // Those launches end by themselves or by an abort, so the loop needs no look at the abort word.
   while (load_acquire(&state->finished) < arguments.word[1] && !load_relaxed(&state->closed)) relax();
-  // An eager launch counts itself, as all do. A replay of a rank that has failed or ended must do nothing.
+  // An eager launch counts itself, as all do. A replay of a rank that has failed or ended must do nothing. So
+  // must that of a suspended rank, whose resume finds the changed word and reports it.
   if (!status) add_device(&state->finished, 1);
-  else if (load_relaxed(&status->abort)) store_relaxed(&state->closed, 1);
+  else if (load_relaxed(&status->abort) || load_relaxed(&state->closed)) store_relaxed(&state->closed, 1);
 }

@@ -199,6 +199,18 @@ impl Request {
         }
     }
 
+    /// The bytes that the call writes on `rank`, and then those that it reads: its input, bias and scalar.
+    #[inline]
+    pub(crate) fn ranges(&self, rank: usize, ranks: usize) -> [Range<usize>; 4] {
+        let ((inputs, outputs), block) = (self.blocks(rank, ranks), self.call.bytes());
+        let range =
+            |start: *const u8, bytes| if bytes > 0 { start.addr()..start.addr() + bytes } else { 0..0 };
+        let scalar =
+            if let Scalar::At(at) = self.scalar { range(at, self.call.data_type.size()) } else { 0..0 };
+        let bias = range(self.bias, usize::from(self.call.biased) * block);
+        [range(self.output, outputs * block), range(self.input, inputs * block), bias, scalar]
+    }
+
     /// Refuses what `rank` cannot run.
     #[inline]
     pub(crate) fn check(&self, rank: usize, ranks: usize) -> Result<()> {

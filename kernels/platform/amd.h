@@ -11,6 +11,7 @@ constexpr u32 kSpinsPerLook = 512;
 
 template <class T> using Global = __attribute__((address_space(1))) T;
 using Words = u32 __attribute__((ext_vector_type(4)));
+using Longs = u64 __attribute__((ext_vector_type(2)));
 
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
@@ -55,9 +56,25 @@ DEVICE u64 load_acquire(const u64* at) {
   return value;
 }
 
+// A volatile load passes the caches as an atomic one does, and may be 16 bytes wide. Only the fence invalidates them.
+DEVICE Pair poll_pair(const u64* at) {
+  Longs longs = *(const volatile Global<Longs>*)at;
+  return {longs.x, longs.y};
+}
+
+DEVICE void acquire_polled() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""), order_cache_control(); }
+
+// One 16-byte store, so that a wave fills whole lines on PCIe. Where an atomic store has a scope, so has a volatile
+// one. Elsewhere it is the same instruction as a plain store, which unlike a volatile one is not waited for.
 DEVICE void store_pair(u64* at, Pair pair) {
-  store_relaxed(at, pair.first);
-  store_relaxed(at + 1, pair.second);
+#if defined(__GFX10__) || defined(__GFX11__) || defined(__gfx900__) || defined(__gfx906__) || defined(__gfx908__) || \
+    defined(__gfx90a__)
+  asm volatile("" ::: "memory");
+  *(Global<Longs>*)at = Longs{pair.first, pair.second};
+  asm volatile("" ::: "memory");
+#else
+  *(volatile Global<Longs>*)at = Longs{pair.first, pair.second};
+#endif
 }
 
 DEVICE void store_register(u32* at, u32 value) { __atomic_store_n((Global<u32>*)at, value, __ATOMIC_RELAXED); }

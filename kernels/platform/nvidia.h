@@ -54,6 +54,15 @@ DEVICE Pair load_pair(const u64* at) {
   return pair;
 }
 
+DEVICE Pair poll_pair(const u64* at) {
+  Pair pair;
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(pair.first), "=l"(pair.second) : "l"(at) : "memory");
+  return pair;
+}
+
+// A fence would wait for stores, which costs more than the acquiring loads do.
+DEVICE void acquire_polled() {}
+
 DEVICE void store_pair(u64* at, Pair pair) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(pair.first), "l"(pair.second) : "memory");
 }
@@ -75,10 +84,10 @@ DEVICE u64 swap_device(u64* at, u64 value) {
   return value;
 }
 
-// Each byte is read once, so it is kept out of L1.
+// Each byte is read once, so it is kept out of L1, and that of the host or a peer out of every cache.
 DEVICE Pack load_pack(const u8* at) {
   Pack pack;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
                : "l"(at));
   return pack;

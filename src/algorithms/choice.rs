@@ -1,9 +1,9 @@
-//! Picks an algorithm and a wire for a call: by size on one host, by the cost model on several.
+//! Picks an algorithm and a wire for a call: by a cost model, or for the host ranks of one host by size.
 
 use std::fmt;
 
 use super::cost::forecast;
-use super::{Engine, Mapping, Topology};
+use super::{Engine, Mapping, Mesh, Topology, cost};
 use crate::call::{Call, Collective};
 use crate::device::host::in_default_float_mode;
 use crate::schedule::Wire;
@@ -21,14 +21,10 @@ const HOST_COPY_FROM: usize = 64 * KIB;
 /// Host threads use each other's buffers from this count, in bytes.
 const HOST_MAPPED_FROM: usize = 64 * KIB;
 
-/// The most GPU ranks on the flagged wire. A thread holds a line from each in its registers.
-pub(crate) const MAX_FLAGGED_GPUS: usize = 8;
-/// GPU ranks use the flagged wire while none sends more than this many bytes in all.
+/// The most GPU ranks on the flagged wire. One warp minds all of a rank's links.
+pub(crate) const MAX_FLAGGED_GPUS: usize = 32;
+/// The most bytes that a GPU rank sends in a call on the flagged wire, which has room for no more.
 pub(crate) const GPU_FLAGGED_SENT: usize = 512 * KIB;
-/// GPU ranks use one shot while the buffer times the number of peers is at most this.
-const GPU_ONE_SHOT_SENT: usize = 256 * KIB;
-/// As [`HOST_PAIR_ONE_SHOT`].
-const GPU_PAIR_ONE_SHOT: usize = 8 * KIB * KIB;
 /// GPU ranks use each other's buffers from this count, in bytes.
 const GPU_MAPPED_FROM: usize = 512 * KIB;
 
@@ -46,6 +42,8 @@ pub(crate) struct Choice {
 pub(crate) enum Algorithm {
     OneShot,
     TwoShot,
+    RelayedOneShot,
+    RelayedTwoShot,
     Push,
     Pull,
     Share,
@@ -69,45 +67,71 @@ pub(crate) fn choose(topology: &Topology, call: &Call) -> Choice {
         return Choice { algorithm, wire: Wire::Mapped };
     }
 
-    let slots = on_slots(topology, call);
-    Choice {
-        wire: if is_flagged(topology, slots.algorithm, call) { Wire::Flagged } else { Wire::Slots },
-        ..slots
+    if let Some(mesh) = topology.mesh() {
+        return cheapest(mesh, topology.ranks(), call, &[Wire::Flagged, Wire::Slots], mesh.blocks);
     }
+    let slots = on_slots(topology, call, 1);
+    let ranks = topology.ranks();
+    let message = match slots.algorithm {
+        Algorithm::OneShot => call.bytes(),
+        _ => call.count.div_ceil(ranks) * call.data_type.size(),
+    };
+    let is_flagged = topology.engine == Engine::Host
+        && ranks > 1
+        && topology.hosts() == 1
+        && message <= HOST_FLAGGED_MESSAGE;
+    Choice { wire: if is_flagged { Wire::Flagged } else { Wire::Slots }, ..slots }
 }
 
-/// The best that ranks of a direct topology can do on slots.
-pub(crate) fn on_slots(topology: &Topology, call: &Call) -> Choice {
+/// The best that ranks of a direct topology can do on slots, with this many lanes.
+pub(crate) fn on_slots(topology: &Topology, call: &Call, lanes: usize) -> Choice {
+    if let Some(mesh) = topology.mesh() {
+        return cheapest(mesh, topology.ranks(), call, &[Wire::Slots], lanes);
+    }
     let peers = topology.ranks() - 1;
-    let one_shot_sent = match (topology.engine, peers) {
-        (_, 0) => usize::MAX,
-        (_, 1) if call.collective != Collective::AllReduce => usize::MAX,
-        (Engine::Gpu, 1) => GPU_PAIR_ONE_SHOT,
-        (Engine::Gpu, _) => GPU_ONE_SHOT_SENT,
-        (_, 1) => HOST_PAIR_ONE_SHOT,
+    let one_shot_sent = match peers {
+        0 => usize::MAX,
+        1 if call.collective != Collective::AllReduce => usize::MAX,
+        1 => HOST_PAIR_ONE_SHOT,
         _ => HOST_ONE_SHOT_SENT,
     };
     let one_shot = call.collective.counts_blocks() || call.bytes().saturating_mul(peers) <= one_shot_sent;
     Choice { algorithm: if one_shot { Algorithm::OneShot } else { Algorithm::TwoShot }, wire: Wire::Slots }
 }
 
-fn is_flagged(topology: &Topology, algorithm: Algorithm, call: &Call) -> bool {
-    let (ranks, one_shot) = (topology.ranks(), algorithm == Algorithm::OneShot);
-    let (message, per_peer) =
-        if one_shot { (call.bytes(), 1) } else { (call.count.div_ceil(ranks) * call.data_type.size(), 2) };
-    match topology.engine {
-        _ if ranks == 1 || topology.hosts() > 1 => false,
-        Engine::Host => message <= HOST_FLAGGED_MESSAGE,
-        // That kernel runs only schedules of a simple outline.
-        Engine::Gpu => {
-            let is_simple =
-                (one_shot || call.collective == Collective::AllReduce) && !call.premultiplied && !call.biased;
-            is_simple
-                && ranks <= MAX_FLAGGED_GPUS
-                && message.saturating_mul(per_peer * (ranks - 1)) <= GPU_FLAGGED_SENT
-        }
-        Engine::Mixed => false,
-    }
+/// Of equally cheap choices, the first.
+fn cheapest(mesh: &Mesh, ranks: usize, call: &Call, wires: &[Wire], lanes: usize) -> Choice {
+    use Algorithm::*;
+    let has_islands = !mesh.islands().is_empty();
+    let algorithms: &[Algorithm] = match call.collective {
+        _ if ranks == 1 => &[OneShot],
+        Collective::AllReduce if has_islands => &[OneShot, TwoShot, RelayedTwoShot],
+        Collective::AllGather | Collective::Broadcast if has_islands => &[OneShot, RelayedOneShot],
+        Collective::AllReduce | Collective::Broadcast | Collective::Reduce => &[OneShot, TwoShot],
+        _ => &[OneShot],
+    };
+    let choices =
+        wires.iter().flat_map(|&wire| algorithms.iter().map(move |&algorithm| Choice { algorithm, wire }));
+    in_default_float_mode(|| {
+        choices
+            .filter(|choice| choice.wire != Wire::Flagged || fits_lines(ranks, choice.algorithm, call))
+            .map(|choice| (cost(mesh, ranks, choice, call).on(lanes), choice))
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .map_or(Choice { algorithm: OneShot, wire: Wire::Slots }, |(_, choice)| choice)
+    })
+}
+
+/// Whether a GPU's flagged wire can carry the call. It runs only schedules of a simple outline.
+fn fits_lines(ranks: usize, algorithm: Algorithm, call: &Call) -> bool {
+    let per_peer = match (algorithm, call.collective) {
+        (Algorithm::OneShot, _) => call.bytes(),
+        (Algorithm::TwoShot, Collective::AllReduce) => 2 * call.count.div_ceil(ranks) * call.data_type.size(),
+        _ => return false,
+    };
+    (2..=MAX_FLAGGED_GPUS).contains(&ranks)
+        && !call.premultiplied
+        && !call.biased
+        && per_peer.saturating_mul(ranks - 1) <= GPU_FLAGGED_SENT
 }
 
 /// The algorithm for the mapped wire, if the ranks can use it and the call is large enough.
@@ -174,6 +198,8 @@ impl fmt::Display for Choice {
         let algorithm = match self.algorithm {
             Algorithm::OneShot => "one-shot",
             Algorithm::TwoShot => "two-shot",
+            Algorithm::RelayedOneShot => "relayed-one-shot",
+            Algorithm::RelayedTwoShot => "relayed-two-shot",
             Algorithm::Push => "push",
             Algorithm::Pull => "pull",
             Algorithm::Share => "share",

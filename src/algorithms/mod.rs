@@ -1,12 +1,12 @@
 //! Algorithms: pure functions from a topology, a call and a rank to a [`Schedule`], and the choice among
 //! them. No unsafe code, no I/O.
 //!
-//! The **direct** algorithms (`one_shot`, `two_shot`, `mapped`) link every rank to every other and reduce
+//! The **direct** algorithms (`one_shot`, `two_shot`, `relayed`, `mapped`) link every rank to every other and reduce
 //! each element in one step, in rank order. They serve one host, and any layout that must be reproducible.
 //! The others (`doubling`, `hierarchy`) link a rank to its own host and to log-many other hosts.
 //!
 //! A round holds the messages that it reads until it has posted its own, so schedules that forward data
-//! need FIFOs of two slots. None needs more.
+//! need FIFOs of two slots. None needs more, unless it is pipelined.
 
 #![forbid(unsafe_code)]
 
@@ -17,8 +17,12 @@ mod doubling;
 mod hierarchy;
 mod link;
 mod mapped;
+mod mesh;
+mod mesh_cost;
 mod one_shot;
 mod reason;
+mod relayed;
+mod spread;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -27,11 +31,14 @@ mod two_shot;
 
 pub(crate) use choice::{Algorithm, Choice, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, choose, on_slots};
 pub(crate) use link::{LinkKind, Speed};
+pub(crate) use mesh::Mesh;
+pub(crate) use spread::{Alone, spread};
 pub(crate) use topology::{Engine, Mapping, Topology};
 
 use crate::call::{Call, Collective};
-use crate::schedule::Schedule;
+use crate::schedule::{Builder, Schedule, Wire};
 use buffers::Buffers;
+use mesh_cost::{cost, trip};
 
 /// What `rank` does in `call`. The call's count, type and operator make no difference.
 pub(crate) fn schedule(topology: &Topology, choice: Choice, call: &Call, rank: usize) -> Schedule {
@@ -41,9 +48,16 @@ pub(crate) fn schedule(topology: &Topology, choice: Choice, call: &Call, rank: u
         root: call.root,
         ranks: topology.ranks(),
     };
+    let builder = topology.mesh().map_or(Builder::new(rank), |mesh| {
+        let has_outbox = |peer| choice.wire == Wire::Slots && mesh.kind(rank, peer) == LinkKind::HostMemory;
+        Builder::in_lockstep(rank, (0..topology.ranks()).map(has_outbox).collect())
+    });
+    let mesh = || topology.mesh().expect("only a mesh has islands");
     let mut schedule = match choice.algorithm {
-        Algorithm::OneShot => one_shot::schedule(buffers, rank),
-        Algorithm::TwoShot => two_shot::schedule(buffers, rank),
+        Algorithm::OneShot => one_shot::schedule(builder, buffers, rank),
+        Algorithm::TwoShot => two_shot::schedule(builder, buffers, rank),
+        Algorithm::RelayedOneShot => relayed::one_shot(builder, mesh(), buffers, rank),
+        Algorithm::RelayedTwoShot => relayed::two_shot(builder, mesh(), buffers, rank),
         Algorithm::Push => mapped::push(buffers, rank),
         Algorithm::Pull => mapped::pull(buffers, rank),
         Algorithm::Share => mapped::share(buffers, rank),
@@ -57,6 +71,8 @@ pub(crate) fn schedule(topology: &Topology, choice: Choice, call: &Call, rank: u
     }
     if call.premultiplied {
         schedule.premultiply();
+    } else if topology.mesh().is_some_and(Mesh::has_pcie) && choice.wire == Wire::Slots {
+        schedule.pipeline();
     }
     if call.biased {
         schedule.add_bias();

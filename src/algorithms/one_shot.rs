@@ -10,15 +10,14 @@ use crate::schedule::{Action, Builder, Schedule};
 const SEND: usize = 0;
 const RECEIVE: usize = 1;
 
-pub(super) fn schedule(buffers: Buffers, rank: usize) -> Schedule {
-    let mut builder = Builder::new(rank);
+pub(super) fn schedule(mut builder: Builder, buffers: Buffers, rank: usize) -> Schedule {
     if buffers.gives(rank) {
         give(&mut builder, buffers, rank);
     }
     if buffers.takes(rank) {
         take(&mut builder, buffers, rank);
     }
-    builder.finish(buffers.whole())
+    builder.finish_after(RECEIVE, buffers.whole())
 }
 
 fn give(builder: &mut Builder, buffers: Buffers, rank: usize) {
@@ -37,24 +36,25 @@ fn give(builder: &mut Builder, buffers: Buffers, rank: usize) {
         return;
     }
 
-    let fifos = buffers.other_takers(rank).map(|peer| builder.send(SEND, peer));
-    let targets: Vec<_> = fifos.chain(own_output).collect();
+    let mut targets = builder.multicast(SEND, buffers.other_takers(rank));
+    targets.extend(own_output);
     if !targets.is_empty() {
         builder.copy(SEND, 0, Input(0), targets);
     }
 }
 
 fn take(builder: &mut Builder, buffers: Buffers, rank: usize) {
+    let receive = if buffers.splits_input() { Builder::receive } else { Builder::receive_multicast };
     if buffers.collective.reduces() {
         let block = buffers.block_for(rank);
-        let source = |giver| if giver == rank { Input(block) } else { builder.receive(RECEIVE, giver) };
+        let source = |giver| if giver == rank { Input(block) } else { receive(builder, RECEIVE, giver) };
         let sources = buffers.givers().map(source).collect();
         builder.step(RECEIVE, block, Action::Complete, sources, vec![Output(0)]);
         return;
     }
 
     for peer in buffers.other_givers(rank) {
-        let (source, block) = (builder.receive(RECEIVE, peer), buffers.block_from(peer));
+        let (source, block) = (receive(builder, RECEIVE, peer), buffers.block_from(peer));
         builder.copy(RECEIVE, block, source, vec![Output(block)]);
     }
 }

@@ -13,6 +13,7 @@ impl Choice {
             _ if !topology.is_direct() => "the cost model expects it to be the fastest across these hosts",
             _ if topology.hosts() > 1 => "CONVOKE_REPRODUCIBLE keeps the order of one host",
             (_, Wire::Mapped) => "the call is large, and the ranks can reach each other's buffers",
+            _ if topology.mesh().is_some() => "the cost model expects it to be the fastest on these links",
             (Algorithm::OneShot, Wire::Flagged) => {
                 "the call is small enough for its data to carry its own flags"
             }

@@ -1,6 +1,9 @@
 //! Where the ranks are and how they can reach each other: all that an algorithm knows of the machine.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::{LinkKind, Mesh};
 
 /// What the ranks of a communicator are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +36,7 @@ pub(crate) struct Topology {
     pub(super) mapping: Mapping,
     reproducible: bool,
     has_fnuz: bool,
+    mesh: Option<Arc<Mesh>>,
     host_of: Vec<usize>,
     seat_of: Vec<usize>,
     ranks_on: Vec<Vec<usize>>,
@@ -56,7 +60,20 @@ impl Topology {
         }
         let rails = ranks_on.iter().map(Vec::len).min().unwrap_or(0);
         let seats = ranks_on.iter().map(Vec::len).max().unwrap_or(0);
-        Self { engine, mapping, reproducible, has_fnuz: false, host_of, seat_of, ranks_on, rails, seats }
+        let mesh = (engine == Engine::Gpu && ranks_on.len() == 1)
+            .then(|| Arc::new(Mesh::uniform(LinkKind::OwnMemory, LinkKind::OwnMemory.nominal())));
+        Self {
+            engine,
+            mapping,
+            reproducible,
+            has_fnuz: false,
+            mesh,
+            host_of,
+            seat_of,
+            ranks_on,
+            rails,
+            seats,
+        }
     }
 
     /// The same ranks, once they have found out what they can map.
@@ -67,6 +84,16 @@ impl Topology {
     /// The same ranks, once they know whether all their GPUs have the FNUZ encodings of 8-bit floats.
     pub fn with_fnuz(self, has_fnuz: bool) -> Self {
         Self { has_fnuz, ..self }
+    }
+
+    /// The same ranks, once they know their links. Until then these count as the fastest.
+    pub fn with_mesh(self, mesh: Mesh) -> Self {
+        Self { mesh: Some(Arc::new(mesh)), ..self }
+    }
+
+    /// The links, if all ranks are GPU ranks of one host. Such ranks run in lockstep.
+    pub fn mesh(&self) -> Option<&Mesh> {
+        self.mesh.as_deref()
     }
 
     pub fn has_fnuz(&self) -> bool {

@@ -11,10 +11,9 @@ const SCATTER: usize = 0;
 const REDUCE: usize = 1;
 const GATHER: usize = 2;
 
-pub(super) fn schedule(buffers: Buffers, rank: usize) -> Schedule {
+pub(super) fn schedule(mut builder: Builder, buffers: Buffers, rank: usize) -> Schedule {
     // A broadcast's root has every result from the start.
     let knows_results = |rank| buffers.gives(rank) && !buffers.collective.reduces();
-    let mut builder = Builder::new(rank);
 
     if buffers.gives(rank) {
         for peer in buffers.others(rank) {
@@ -27,15 +26,15 @@ pub(super) fn schedule(buffers: Buffers, rank: usize) -> Schedule {
     let source = |giver| if giver == rank { Input(rank) } else { builder.receive(REDUCE, giver) };
     let sources = buffers.givers().map(source).collect();
     let waiting = buffers.other_takers(rank).filter(|&peer| !knows_results(peer));
-    let mut targets: Vec<_> = waiting.map(|peer| builder.send(REDUCE, peer)).collect();
+    let mut targets = builder.multicast(REDUCE, waiting);
     targets.extend(buffers.takes(rank).then_some(Output(rank)));
     builder.step(REDUCE, rank, buffers.last_action(), sources, targets);
 
     if buffers.takes(rank) && !knows_results(rank) {
         for peer in buffers.others(rank).rev() {
-            let source = builder.receive(GATHER, peer);
+            let source = builder.receive_multicast(GATHER, peer);
             builder.copy(GATHER, peer, source, vec![Output(peer)]);
         }
     }
-    builder.finish(buffers.shared())
+    builder.finish_after(GATHER, buffers.shared())
 }

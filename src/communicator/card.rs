@@ -52,10 +52,11 @@ pub(super) fn topology(cards: &[Card], peers: &[Peer]) -> Topology {
         .with_fnuz(has_fnuz)
 }
 
-/// The blocks that every GPU rank can keep resident, beside those of the ranks that share its GPU.
-pub(super) fn blocks(cards: &[Card], peers: &[Peer]) -> Result<usize> {
+/// The blocks that every GPU rank may use for a call, and those that it can keep resident beside the ranks that
+/// share its GPU.
+pub(super) fn blocks(cards: &[Card], peers: &[Peer]) -> Result<(usize, usize)> {
     let mut sharers = std::collections::HashMap::new();
-    let mut blocks = MAX_LANES;
+    let (mut blocks, mut resident) = (MAX_LANES, usize::MAX);
     for (rank, (card, peer)) in cards.iter().zip(peers).enumerate() {
         let Some(gpu) = &card.gpu else { continue };
         let ranks =
@@ -70,9 +71,8 @@ pub(super) fn blocks(cards: &[Card], peers: &[Peer]) -> Result<usize> {
                 gpu.vendor.queues_variable()
             ));
         }
-        blocks = blocks
-            .min(card.max_blocks.unwrap_or(DEFAULT_BLOCKS))
-            .min((gpu.multiprocessors / *ranks) as usize);
+        blocks = blocks.min(card.max_blocks.unwrap_or(DEFAULT_BLOCKS));
+        resident = resident.min((gpu.multiprocessors / *ranks) as usize);
     }
-    Ok(blocks.max(1))
+    Ok((blocks.min(resident).max(1), resident))
 }

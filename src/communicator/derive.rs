@@ -25,7 +25,7 @@ pub(super) struct Children {
     is_revoked: bool,
 }
 
-/// A use of a rank's control connections, by a child or a window. Children start side by side, but take turns
+/// A use of a rank's control connections, by a child, a window or a suspension. Children start side by side, but take turns
 /// in the order of the calls, which is the same on all ranks.
 pub(crate) struct Turn {
     parent: Arc<Rank>,
@@ -144,7 +144,7 @@ impl Communicator {
         Starting::new(format!("rank {rank}"), health, config.start_up(), move || work(turn.begin(), config))
     }
 
-    pub(super) fn next_turn(&self) -> Turn {
+    pub(crate) fn next_turn(&self) -> Turn {
         let (_lasts, ends) = crossbeam_channel::bounded(0);
         Turn {
             parent: Arc::clone(&self.rank),

@@ -86,7 +86,8 @@ impl Trial<'_> {
             rank,
             key: self.key,
             channels: network::channels(&self.sizing),
-            geometry: self.sizing.geometry,
+            lanes: self.sizing.lanes,
+            geometries: [self.sizing.geometry, self.sizing.transfer_geometry],
         };
         let (fabric, _) = self.agree(Fabric::new(endpoint, plan, &names, witness.clone()), |_| ())?;
         self.agree(self.prove(&fabric, &witness), |()| ())?;

@@ -13,9 +13,11 @@ mod announce;
 mod card;
 mod derive;
 mod fabric;
+mod inbox;
 pub(crate) mod link_records;
 mod link_speed;
 mod link_test;
+mod mesh;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 mod neighbours;
@@ -34,6 +36,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::derive::Turn;
 pub(crate) use self::rank::{Executor, HostRank, LONGEST_SLEEP, Rank};
 pub(crate) use self::start::{Starting, detect_device};
 use crate::config::Config;

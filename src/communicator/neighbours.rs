@@ -1,7 +1,7 @@
 //! Links within a host. Each rank has an *inbox* with a *region* for each neighbour, which holds the ports
 //! that this neighbour writes; ranks trade their regions.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use convoke_transports::{Port, Segment, whole_pages};
@@ -12,11 +12,14 @@ use crate::algorithms::Topology;
 use crate::control::{Member, Parcel};
 use crate::device::gpu::host_pages;
 use crate::error::{Error, Result, error};
-use crate::executor::{DevicePort, Path, Paths, Sizing};
+use crate::executor::{DevicePort, Outboxes, Path, Paths, Sizing};
 use crate::request::Route;
 
 /// How many parcels a rank has under way at once. Descriptors in flight count against a limit.
 const WINDOW: usize = 8;
+
+/// Pages, with their file if other processes are to map them.
+type Shareable = (Arc<Segment>, Option<OwnedFd>);
 
 /// The ranks of this rank's host.
 pub(super) struct Neighbours<'a> {
@@ -84,49 +87,57 @@ impl<'a> Neighbours<'a> {
             return Ok(Vec::new());
         }
         let (offsets, bytes) = self.lay_out(peers);
-        let is_thread = |peer: usize| self.member.peers()[peer].same_process;
-        let (inbox, file) = match (peers.iter().all(|&peer| is_thread(peer)), bus_id) {
-            (true, Some(bus_id)) => host_pages(bytes, bus_id).map(|pages| (pages, None)),
-            (true, None) => Segment::private(bytes).map(|pages| (Arc::new(pages), None)),
-            (false, _) => Segment::shared(bytes).map(|(pages, file)| (Arc::new(pages), Some(file))),
-        }
-        .map_err(|cause| Error::system(format_args!("map {bytes} bytes of shared memory"), cause))?;
-        bus_id.inspect(|bus_id| inbox.place_near(bus_id));
+        let inbox = self.map(bytes, peers, bus_id)?;
         let mine = |peer| Port {
-            pages: inbox.clone(),
+            pages: inbox.0.clone(),
             offset: offsets[peers.partition_point(|&other| other < peer)],
         };
 
         let own = peers.iter().filter(|&&peer| peer == self.member.rank());
         let mut regions: Vec<_> =
             own.map(|&me| (me, Path::Shared { mine: mine(me), theirs: mine(me) })).collect();
-        let offer = |peer| {
-            let parcel = match file.as_ref().filter(|_| !is_thread(peer)) {
-                None => Parcel { object: Some(inbox.clone()), ..Parcel::default() },
-                Some(file) => {
-                    let copy =
-                        file.try_clone().map_err(|cause| Error::system("pass shared memory on", cause))?;
-                    Parcel { fd: Some(copy), ..Parcel::default() }
-                }
-            };
-            Ok((mine(peer).offset, parcel))
-        };
+        let offer = |peer| Ok((mine(peer).offset, self.parcel(&inbox, peer)?));
         self.trade(peers, offer, |peer, offset, parcel| {
-            let theirs = match (parcel.object.and_then(|object| object.downcast().ok()), parcel.fd) {
-                (Some(pages), _) => Port { pages, offset },
-                (None, Some(file)) => {
-                    let pages =
-                        Segment::open(file.as_fd(), offset, self.region_bytes()).map_err(|cause| {
-                            Error::system(format_args!("map the shared memory of rank {peer}"), cause)
-                        })?;
-                    Port { pages: Arc::new(pages), offset: 0 }
-                }
-                (None, None) => return Err(unreadable(peer)),
-            };
+            let theirs = open(peer, parcel, offset, self.region_bytes())?;
             regions.push((peer, Path::Shared { mine: mine(peer), theirs }));
             Ok(())
         })?;
         Ok(regions)
+    }
+
+    /// An outbox of this rank's, which `peers` read, and theirs. There are none if it has no such peer.
+    pub fn share_outboxes(&self, peers: &[usize], bus_id: Option<&str>) -> Result<Outboxes> {
+        let (me, bytes) = (self.member.rank(), self.sizing.lanes * self.sizing.outbox_bytes());
+        if peers.iter().all(|&peer| peer == me) {
+            return Ok(Outboxes::new());
+        }
+        let outbox = self.map(bytes, peers, bus_id)?;
+        let mut outboxes = Outboxes::from([(me, outbox.0.clone())]);
+        let take = |peer, (), parcel| {
+            open(peer, parcel, 0, bytes).map(|port| drop(outboxes.insert(peer, port.pages)))
+        };
+        self.trade(peers, |peer| Ok(((), self.parcel(&outbox, peer)?)), take)?;
+        Ok(outboxes)
+    }
+
+    /// Pages that `peers` can be given, near the GPU at `bus_id`.
+    fn map(&self, bytes: usize, peers: &[usize], bus_id: Option<&str>) -> Result<Shareable> {
+        let (pages, file) = match (peers.iter().all(|&peer| self.member.peers()[peer].same_process), bus_id) {
+            (true, Some(bus_id)) => host_pages(bytes, bus_id).map(|pages| (pages, None)),
+            (true, None) => Segment::private(bytes).map(|pages| (Arc::new(pages), None)),
+            (false, _) => Segment::shared(bytes).map(|(pages, file)| (Arc::new(pages), Some(file))),
+        }
+        .map_err(|cause| Error::system(format_args!("map {bytes} bytes of shared memory"), cause))?;
+        bus_id.inspect(|bus_id| pages.place_near(bus_id));
+        Ok((pages, file))
+    }
+
+    fn parcel(&self, (pages, file): &Shareable, peer: usize) -> Result<Parcel> {
+        let Some(file) = file.as_ref().filter(|_| !self.member.peers()[peer].same_process) else {
+            return Ok(Parcel { object: Some(pages.clone()), ..Parcel::default() });
+        };
+        let copy = file.try_clone().map_err(|cause| Error::system("pass shared memory on", cause))?;
+        Ok(Parcel { fd: Some(copy), ..Parcel::default() })
     }
 
     /// The collectives' paths within a pair of regions.
@@ -151,6 +162,17 @@ impl<'a> Neighbours<'a> {
     /// For the user's routes, and the internal ones.
     fn transfer_bytes(&self) -> usize {
         2 * self.sizing.transfer_lanes * self.sizing.transfer_geometry.port_bytes()
+    }
+}
+
+/// The `bytes` at `offset` in the pages that `peer` has passed on.
+fn open(peer: usize, parcel: Parcel, offset: usize, bytes: usize) -> Result<Port> {
+    match (parcel.object.and_then(|object| object.downcast().ok()), parcel.fd) {
+        (Some(pages), _) => Ok(Port { pages, offset }),
+        (None, Some(file)) => Segment::open(file.as_fd(), offset, bytes)
+            .map(|pages| Port { pages: Arc::new(pages), offset: 0 })
+            .map_err(|cause| Error::system(format_args!("map the shared memory of rank {peer}"), cause)),
+        (None, None) => Err(unreadable(peer)),
     }
 }
 

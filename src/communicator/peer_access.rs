@@ -7,13 +7,13 @@ use std::sync::Arc;
 use super::agreement::{Attempts, Refusal, agree};
 use super::card::Card;
 use super::link_speed::Timer;
-use super::link_test;
-use super::neighbours::{Neighbours, unreadable};
+use super::{inbox, link_test};
+use super::neighbours::Neighbours;
 use super::probe::Probe;
 use crate::algorithms::{LinkKind, Speed};
 use crate::config::Config;
-use crate::control::{Health, Parcel};
-use crate::device::gpu::{Coherence, Gpu, Identity, Info, IpcHandle, Memory, Reach, Vendor};
+use crate::control::Health;
+use crate::device::gpu::{Coherence, Gpu, Identity, Info, Reach};
 use crate::error::Result;
 use crate::executor::{DevicePort, Path};
 
@@ -138,23 +138,12 @@ fn map_inboxes(
         untraded.map(|(&peer, claim)| (peer, claim.clone().map(to_itself))).collect();
 
     let offer = |peer: usize| {
-        let is_thread = member.peers()[peer].same_process;
-        let handle = (!is_thread).then(|| export(&inbox)).transpose();
-        let fd = (!is_thread).then(|| inbox.expect_receipt()).transpose()?;
-        let object = is_thread.then(|| inbox.clone() as _);
+        let (handle, parcel) = inbox::lend(member, peer, &inbox)?;
         let is_fast = claims[&peer].as_ref().is_ok_and(|claim| claim.reach == Reach::Fast);
-        Ok(((offset(peer), handle, is_fast), Parcel { object, fd, ..Parcel::default() }))
+        Ok(((offset(peer), handle, is_fast), parcel))
     };
-    let take = |peer, (offset, handle, is_fast): (_, Result<Option<IpcHandle>, _>, _), parcel: Parcel| {
-        let receipt = parcel.fd.map(|file| gpu.receipt(&file)).transpose()?;
-        let memory = match handle {
-            Ok(Some(handle)) => gpu.import(&handle, receipt).map(Arc::new).map_err(|error| error.to_string()),
-            Ok(None) => {
-                let memory = parcel.object.and_then(|object| object.downcast::<Memory>().ok());
-                Ok(memory.ok_or_else(|| unreadable(peer))?)
-            }
-            Err(why) => Err(why),
-        };
+    let take = |peer, (offset, handle, is_fast), parcel| {
+        let memory = inbox::borrow(gpu, peer, handle, parcel)?;
         let link = claims[&peer].clone().and_then(|mut claim| {
             // An end from which the other GPU is hidden may take a fast link for PCIe.
             if is_fast {
@@ -167,13 +156,6 @@ fn map_inboxes(
     };
     neighbours.trade(&peers, offer, take)?;
     Ok(links)
-}
-
-fn export(inbox: &Memory) -> Result<IpcHandle, Refusal> {
-    inbox.export().map_err(|error| match inbox.gpu().info().vendor {
-        Vendor::Hip => format!("{error}; without AMD's DKMS driver, set HSA_ENABLE_IPC_MODE_LEGACY=0"),
-        Vendor::Cuda => error.to_string(),
-    })
 }
 
 fn kind_of(reach: &Reach) -> LinkKind {

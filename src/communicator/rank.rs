@@ -31,7 +31,6 @@ pub(crate) struct Rank {
     pub device: Device,
     pub config: Config,
     pub transports: Vec<Transport>,
-    pub identity: u64,
     /// What ranks can do to each other's windows.
     pub(super) window_mapping: Mapping,
     pub epoch: Epoch,
@@ -56,7 +55,7 @@ pub(crate) struct HostRank {
 
 impl Rank {
     pub(super) fn new(member: Member, device: Device, config: Config, epoch: Epoch, outfit: Outfit) -> Self {
-        let Outfit { setting, executor, transports, identity, window_mapping } = outfit;
+        let Outfit { setting, executor, transports, window_mapping } = outfit;
         if let Executor::Gpu(launcher) = &executor
             && member.peers().iter().filter(|peer| peer.same_process).count() > 1
         {
@@ -70,7 +69,6 @@ impl Rank {
             device,
             config,
             transports,
-            identity,
             window_mapping,
             epoch,
             children,

@@ -12,7 +12,7 @@ use super::fabric::Trial;
 use super::neighbours::Neighbours;
 use super::peer_access::{self, PeerAccess};
 use super::rank::{Executor, HostRank};
-use super::{Transport, network};
+use super::{Transport, mesh, network};
 use crate::algorithms::{self, Engine, LinkKind, Mapping, Topology};
 use crate::config::Config;
 use crate::control::{Health, Member};
@@ -28,8 +28,6 @@ pub(super) struct Outfit {
     pub executor: Executor,
     /// Those that any rank uses, in order.
     pub transports: Vec<Transport>,
-    /// The same on all ranks, and on no other communicator.
-    pub identity: u64,
     /// What ranks can do to each other's windows, where they can do nothing to other buffers.
     pub window_mapping: Mapping,
 }
@@ -50,7 +48,7 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
     let beacon = RandomState::new().hash_one(rank);
     let cards = member.all_gather(&Card::new(config, gpu.as_deref(), &beacon))?;
     let topology = card::topology(&cards, member.peers());
-    let sizing = Sizing::new(&topology, card::blocks(&cards, member.peers())?);
+    let blocks = card::blocks(&cards, member.peers())?;
     let peers = algorithms::peers(&topology, rank);
     if gpu.is_some() && peers.len() > MAX_LINKS {
         return Err(error!(
@@ -61,18 +59,23 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         ));
     }
 
-    let neighbours = Neighbours::new(member, &topology, sizing);
+    let neighbours = Neighbours::new(member, &topology, Sizing::new(&topology, blocks));
     let access = gpu
         .as_ref()
         .map(|gpu| peer_access::connect(gpu, &neighbours, &cards, config, &health))
         .transpose()?
         .unwrap_or_default();
+    let topology = match topology.mesh() {
+        Some(_) => topology.with_mesh(mesh::agree(member, &cards, &access)?.with_blocks(blocks.0)),
+        None => topology,
+    };
+    let sizing = Sizing::new(&topology, blocks);
+    let neighbours = Neighbours::new(member, &topology, sizing);
     let is_direct = |peer: &usize| access.kind(*peer) != LinkKind::HostMemory;
     let (identity, bus_id) = (cards[0].beacon.1, gpu.as_ref().map(|gpu| &*gpu.info().identity.bus_id));
-    let shared = neighbours.share_memory(
-        &neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect::<Vec<_>>(),
-        bus_id,
-    )?;
+    let through_host: Vec<_> = neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect();
+    let shared = neighbours.share_memory(&through_host, bus_id)?;
+    let outboxes = topology.mesh().map(|_| neighbours.share_outboxes(&through_host, bus_id)).transpose()?;
     let remote: Vec<_> = peers.iter().copied().filter(|peer| !neighbours.ranks.contains(peer)).collect();
     let trial = Trial { member, health: &health, config, sizing, key: identity, gpu: bus_id, peers: &remote };
     let fabric = if topology.hosts() > 1 { trial.run()? } else { None };
@@ -113,10 +116,18 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         }
     }
     paths.sort_unstable_by_key(|(peer, _)| *peer);
-    let setting =
-        Arc::new(Setting { rank, topology: topology.with_mapping(mapping), sizing, health, fabric });
+    let setting = Arc::new(Setting {
+        rank,
+        identity,
+        topology: topology.with_mapping(mapping),
+        sizing,
+        health,
+        fabric,
+    });
     let executor = match gpu {
-        Some(gpu) => Executor::Gpu(Launcher::new(setting.clone(), gpu, paths, routes)?.into()),
+        Some(gpu) => Executor::Gpu(
+            Launcher::new(setting.clone(), gpu, paths, routes, &outboxes.unwrap_or_default())?.into(),
+        ),
         None => {
             let pids =
                 (mapping == Mapping::Copy).then(|| member.peers().iter().map(|peer| peer.pid).collect());
@@ -141,7 +152,7 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         }
         announce(&setting, mapping, &transports, &cards, member.peers());
     }
-    Ok(Outfit { setting, executor, transports, identity, window_mapping })
+    Ok(Outfit { setting, executor, transports, window_mapping })
 }
 
 fn are_threads(member: &Member) -> bool {

@@ -9,11 +9,12 @@ mod plan;
 mod reported;
 mod sizing;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use convoke_transports::Port;
 use convoke_transports::fabric::Fabric;
 use convoke_transports::tcp::{Receiver, Sender};
+use convoke_transports::{Port, Segment};
 
 pub(crate) use sizing::Sizing;
 
@@ -24,6 +25,8 @@ use crate::device::gpu::Memory;
 /// What an executor knows of its communicator.
 pub(crate) struct Setting {
     pub rank: usize,
+    /// The same on all ranks, and on no other communicator.
+    pub identity: u64,
     pub topology: Topology,
     pub sizing: Sizing,
     pub health: Arc<Health>,
@@ -47,6 +50,9 @@ pub(crate) struct DevicePort {
     pub memory: Arc<Memory>,
     pub offset: usize,
 }
+
+/// The outboxes of a GPU rank and of the peers that it meets in host memory, by rank.
+pub(crate) type Outboxes = BTreeMap<usize, Arc<Segment>>;
 
 /// The paths to one peer, by lane.
 pub(crate) type Paths = Vec<Path>;

@@ -14,7 +14,7 @@ use crate::schedule::{Layout, Schedule, Wire};
 pub(super) struct Plan {
     /// The schedule's index in [`Plans`].
     pub index: usize,
-    pub wire: Wire,
+    pub choice: Choice,
     pub cut: Cut,
 }
 
@@ -48,28 +48,25 @@ impl<P> Plans<P> {
         let (index, layout) = self.schedule(setting, call, choice, "choice", compile);
         // The barrier that precedes transfers moves none of the call's bytes.
         let moved = if choice.needs_transfers() { Call { count: 0, ..*call } } else { *call };
-        let plan =
-            Plan { index, wire: choice.wire, cut: setting.sizing.cut(&moved, layout, choice.wire, None) };
+        let plan = Plan { index, choice, cut: setting.sizing.cut(&moved, layout, choice.wire, None) };
         self.latest = Some((*call, plan));
         plan
     }
 
-    /// The same call on slots and on the same lanes, for when a rank declines the `mapped` plan.
+    /// The same call on slots and on exactly these `lanes`, for when a rank declines its mapped plan or when calls
+    /// are spread. The log names that `role`.
     #[inline]
-    pub fn fallback(
+    pub fn on_slots(
         &mut self,
         setting: &Setting,
         call: &Call,
-        mapped: &Plan,
+        lanes: usize,
+        role: &str,
         compile: impl FnOnce(Schedule, Wire) -> P,
     ) -> Plan {
-        let choice = algorithms::on_slots(&setting.topology, call);
-        let (index, layout) = self.schedule(setting, call, choice, "fallback", compile);
-        Plan {
-            index,
-            wire: choice.wire,
-            cut: setting.sizing.cut(call, layout, choice.wire, Some(mapped.cut.lanes)),
-        }
+        let choice = algorithms::on_slots(&setting.topology, call, lanes);
+        let (index, layout) = self.schedule(setting, call, choice, role, compile);
+        Plan { index, choice, cut: setting.sizing.cut(call, layout, choice.wire, Some(lanes)) }
     }
 
     pub fn remap(&mut self, topology: Topology) {
@@ -103,9 +100,5 @@ impl<P> Plans<P> {
     #[inline]
     pub fn get(&self, plan: &Plan) -> &P {
         &self.compiled[plan.index]
-    }
-
-    pub fn get_mut(&mut self, plan: &Plan) -> &mut P {
-        &mut self.compiled[plan.index]
     }
 }

@@ -2,9 +2,9 @@
 //!
 //! All of this follows from what every rank knows, so all ranks cut alike.
 
-use convoke_transports::{Geometry, INLINE_BYTES};
+use convoke_transports::{CELLS, Geometry, INLINE_BYTES};
 
-use crate::algorithms::{Engine, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, Topology};
+use crate::algorithms::{Engine, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, Mesh, Topology};
 use crate::call::Call;
 use crate::schedule::{Layout, Wire};
 
@@ -27,10 +27,19 @@ const NETWORK_LANE_BYTES: usize = 128 * KIB;
 const GPU_ROUND_BYTES: usize = 256 * KIB;
 const GPU_ROUNDS_BYTES: (usize, usize) = (4 * MIB, 8 * MIB);
 
+/// The most ports of a GPU rank's collectives. Many ranks get fewer lanes, and keep slots of a useful size.
+const GPU_PORTS: usize = 512;
+
+/// The lanes, and the bytes of a FIFO, that fill a PCIe link.
+const PCIE_LANES: usize = 16;
+const PCIE_FIFO_BYTES: usize = 256 * KIB;
+
 /// The sizes that the ranks of a communicator share.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizing {
     pub lanes: usize,
+    /// The blocks that every GPU rank can have running at once. It may be more than a rank is to use.
+    pub resident_blocks: usize,
     pub geometry: Geometry,
     /// Scratch for each lane.
     pub scratch_bytes: usize,
@@ -53,8 +62,8 @@ pub(crate) struct Cut {
 }
 
 impl Sizing {
-    /// `blocks` is how many blocks every GPU rank may keep resident.
-    pub fn new(topology: &Topology, blocks: usize) -> Self {
+    /// Every GPU rank may use `blocks` of its `resident_blocks` for a call.
+    pub fn new(topology: &Topology, (blocks, resident_blocks): (usize, usize)) -> Self {
         let engine = topology.engine();
         let peers = (topology.seats() - 1).max(1).next_power_of_two();
         let ring = |depth, slot_bytes| Geometry { depth, slot_bytes, line_bytes: 0 };
@@ -79,27 +88,42 @@ impl Sizing {
                 (1, ring(depth, (256 * KIB / peers).clamp(16 * KIB, 64 * KIB)), MIB)
             }
             Engine::Gpu => {
-                let (lanes, (least, most)) = (blocks.next_power_of_two(), GPU_ROUNDS_BYTES);
-                let round_bytes = GPU_ROUND_BYTES.clamp(least / lanes, most / lanes);
-                let slot_bytes = (round_bytes / peers).clamp(4 * KIB, 512 * KIB);
-                let line_bytes = line_bytes(topology.ranks(), blocks);
-                (blocks, Geometry { depth: 2, slot_bytes, line_bytes }, 32 * KIB)
+                let (lanes, geometry) =
+                    on_mesh(topology.mesh().expect("the GPUs have one host"), topology.ranks(), blocks);
+                (lanes, geometry, 32 * KIB)
             }
         };
         let transfer_lanes = lanes.div_ceil(2).min(TRANSFER_LANES);
-        let transfer_geometry = match engine {
-            Engine::Gpu if topology.hosts() == 1 => ring(2, (256 * KIB / peers).clamp(16 * KIB, 128 * KIB)),
-            _ => geometry,
+        let transfer_bytes = match topology.mesh() {
+            Some(_) => (512 * KIB / peers).clamp(32 * KIB, 256 * KIB),
+            None => geometry.depth * geometry.slot_bytes,
         };
+        // As under NCCL, eight small sends need no receive.
+        let transfer_geometry = ring(CELLS as usize, transfer_bytes / CELLS as usize);
         let lane_bytes = if topology.hosts() > 1 { NETWORK_LANE_BYTES } else { PLAIN_LANE_BYTES };
         let ranks = topology.ranks();
-        Self { lanes, geometry, scratch_bytes, transfer_lanes, transfer_geometry, lane_bytes, engine, ranks }
+        Self {
+            lanes,
+            resident_blocks,
+            geometry,
+            scratch_bytes,
+            transfer_lanes,
+            transfer_geometry,
+            lane_bytes,
+            engine,
+            ranks,
+        }
     }
 
     /// For host ranks whose collectives use only sockets. They have no slots to keep small, and between two messages
     /// a connection runs dry, so longer ones are faster.
     pub fn for_sockets_alone(self) -> Self {
         Self { geometry: Geometry { slot_bytes: 2 * MIB, ..self.geometry }, scratch_bytes: 4 * MIB, ..self }
+    }
+
+    /// The bytes of one lane's outbox.
+    pub fn outbox_bytes(&self) -> usize {
+        self.geometry.depth * self.geometry.slot_bytes
     }
 
     /// On as many lanes as pay, unless they are `fixed`.
@@ -143,6 +167,22 @@ impl Sizing {
     }
 }
 
+/// The lanes and the ports of GPU ranks on one host. Start-up lays out device memory before it knows the links, so
+/// slower links never get more of either.
+fn on_mesh(mesh: &Mesh, ranks: usize, blocks: usize) -> (usize, Geometry) {
+    let peers = (ranks - 1).max(1).next_power_of_two();
+    let lanes = blocks.min(GPU_PORTS / peers).max(1);
+    let (all, (least, most)) = (lanes.next_power_of_two(), GPU_ROUNDS_BYTES);
+    let round_bytes = GPU_ROUND_BYTES.clamp(least / all, most / all);
+    let fifo_bytes = (2 * round_bytes / peers).clamp(64 * KIB, MIB);
+    let (lanes, fifo_bytes) = match mesh.has_pcie() {
+        true => (lanes.min(PCIE_LANES), fifo_bytes.min(PCIE_FIFO_BYTES)),
+        false => (lanes, fifo_bytes),
+    };
+    let depth = mesh.depth();
+    (lanes, Geometry { depth, slot_bytes: fifo_bytes / depth, line_bytes: line_bytes(ranks, lanes) })
+}
+
 /// Room for a lane's share of all that one GPU rank sends another in a call on the flagged wire, which is never
 /// sliced. Flags double the bytes, and shares are rounded up.
 fn line_bytes(ranks: usize, lanes: usize) -> usize {
@@ -176,7 +216,7 @@ mod tests {
             (2..=MAX_FLAGGED_GPUS).flat_map(|ranks| [1, 3, 16, 32, 64].map(|lanes| (ranks, lanes)))
         {
             let topology = Topology::new(vec![0; ranks], Engine::Gpu, Mapping::None, false);
-            let sizing = Sizing::new(&topology, lanes);
+            let sizing = Sizing::new(&topology, (lanes, lanes));
             let edge = GPU_FLAGGED_SENT / (ranks - 1);
             let counts = (0..GPU_FLAGGED_SENT).step_by(4093).chain([edge, edge / 2 * ranks]);
             for (count, collective) in

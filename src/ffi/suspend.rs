@@ -1,12 +1,14 @@
 //! Suspending and resuming a communicator, and the figures of its GPU memory.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use super::boundary::export;
-use super::comm::COMMS;
+use super::comm::{COMMS, Comm};
 use super::pointer::Out;
 use super::table::Handle;
 use super::{group, task};
+use crate::communicator::{Rank, Turn};
 use crate::error::{Result, error};
 
 const SUSPEND_MEM: c_int = 1;
@@ -16,13 +18,13 @@ export!(
         group::take_part(|| match (COMMS.get(comm)?, flags) {
             // The flags say what to suspend.
             (_, 0) => Ok(()),
-            (comm, SUSPEND_MEM) => task::run(comm, |comm| comm.working()?.rank.suspend()),
+            (comm, SUSPEND_MEM) => in_turn(comm, Rank::suspend),
             _ => Err(error!(InvalidArgument, "flags is {flags}; the only one is NCCL_SUSPEND_MEM")),
         })
     }
 
     fn ncclCommResume(comm: Handle) -> Result<()> {
-        group::take_part(|| task::run(COMMS.get(comm)?, |comm| comm.working()?.rank.resume()))
+        group::take_part(|| in_turn(COMMS.get(comm)?, Rank::resume))
     }
 
     fn ncclCommMemStats(comm: Handle, statistic: c_int, value: Out<u64>) -> Result<()> {
@@ -38,3 +40,9 @@ export!(
         Ok(())
     }
 );
+
+/// Runs `work` behind the splits and windows that were asked for before it.
+fn in_turn(comm: Arc<Comm>, work: fn(&Rank, Turn) -> Result<()>) -> Result<()> {
+    let turn = comm.working()?.next_turn();
+    task::run(comm, move |comm| work(&comm.working()?.rank, turn))
+}

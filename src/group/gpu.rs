@@ -1,19 +1,31 @@
 //! The launches of a group's GPU ranks.
 //!
-//! A kernel holds its stream until its peers have come. So calls that wait for each other, and that the
-//! group has put on one stream, must share a kernel.
+//! All that a group has for one GPU goes to one of its streams there, which first waits for the others and which
+//! they then wait for. So calls keep their order across communicators, and need only one hardware queue.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
+use std::ptr;
 
 use parking_lot::MutexGuard;
 
 use super::Entry;
+use super::stages::{Collective, Stage, Stages};
 use crate::communicator::{Executor, Rank};
 use crate::device::Device;
 use crate::device::gpu::RawStream;
 use crate::error::Result;
-use crate::executor::gpu::{Launcher, launch_collectives, launch_transfers};
+use crate::executor::gpu::{self, Launcher, Part, Target};
+
+/// The calls for one GPU, outside a capture or within the same one.
+struct Queue<'a> {
+    device: Device,
+    capture: Option<u64>,
+    streams: Vec<RawStream>,
+    ranks: Vec<&'a Rank>,
+    /// By their place in the whole group, each with the number of `transfers` that were made before it.
+    collectives: BTreeMap<usize, (Collective, usize)>,
+    transfers: Vec<Part>,
+}
 
 /// Launches the GPU ranks' calls among `entries`. An error fails all of those ranks, since some of their
 /// calls may be waiting for others that never came.
@@ -22,105 +34,117 @@ use crate::executor::gpu::{Launcher, launch_collectives, launch_transfers};
 /// The entries have been checked, their routes opened, and their buffers stay valid until they have run.
 pub(super) unsafe fn launch(entries: &[Entry]) -> Result<()> {
     let on_gpus = || entries.iter().filter(|entry| entry.rank.device != Device::Host);
-    let (transfers, collectives): (Vec<Call<'_>>, Vec<Call<'_>>) = entries
-        .chunk_by(|_, next| next.request.route.is_some_and(|route| route.internal))
-        .filter(|call| call[0].rank.device != Device::Host)
-        .partition(|call| call[0].request.route.is_some());
     let launch_all = || {
-        for mut batch in fuse(collectives) {
-            batch.sort_by_key(|call| Arc::as_ptr(&call[0].rank));
-            let mut ranks: Vec<_> =
-                batch.iter().filter_map(|call| Some((lock(&call[0].rank)?, &call[0].request))).collect();
-            // SAFETY: passed on from the caller.
-            unsafe { launch_collectives(&mut ranks, batch[0][0].stream) }?;
-            drop(ranks);
-            let internal: Vec<_> = batch.iter().flat_map(|call| &call[1..]).collect();
-            if !internal.is_empty() {
-                // SAFETY: as above.
-                unsafe { launch_together(&internal) }?;
+        let mut queues = sort_into_queues(on_gpus())?;
+        let stages = queues.iter_mut().map(Queue::stages).collect::<Result<Vec<_>>>()?;
+        queues.iter().try_for_each(|queue| queue.join(|first, other| (other, first)))?;
+        // Queues take turns, so that no driver's fills up with kernels whose peers are yet to be launched.
+        for turn in 0..stages.iter().map(Vec::len).max().unwrap_or(0) {
+            for (queue, stage) in
+                queues.iter().zip(&stages).filter_map(|(queue, all)| Some((queue, all.get(turn)?)))
+            {
+                // SAFETY: the stages have no conflicts within them; the rest is the caller's word.
+                unsafe { queue.launch(stage) }?;
             }
         }
-        let batches = connected(transfers.into_iter().flatten());
-        // SAFETY: as above.
-        batches.iter().try_for_each(|batch| unsafe { launch_together(batch) })
+        queues.iter().try_for_each(|queue| queue.join(|first, other| (first, other)))
     };
     launch_all()
         .inspect_err(|error| on_gpus().for_each(|entry| drop(entry.rank.health().fail(error.clone()))))
 }
 
-/// A call's entry, followed by those of the internal transfers that it may have.
-type Call<'a> = &'a [Entry];
-
-type Queue = (Device, RawStream);
-
-fn queue(entry: &Entry) -> Queue {
-    (entry.rank.device, entry.stream)
-}
-
-/// Batches of collectives, in the order of launch. A batch is one call of each rank of one communicator on
-/// one stream.
-///
-/// Streams take turns, so that no driver's queue fills up with kernels whose peers are yet to be launched.
-fn fuse(calls: Vec<Call<'_>>) -> Vec<Vec<Call<'_>>> {
-    let entries: Vec<_> = calls.iter().map(|call| &call[0]).collect();
-    let mut by_rank: HashMap<_, VecDeque<usize>> = HashMap::new();
-    for (index, entry) in entries.iter().enumerate() {
-        by_rank.entry(Arc::as_ptr(&entry.rank)).or_default().push_back(index);
-    }
-    let (mut stream_turns, mut rank_turns) = (HashMap::new(), HashMap::new());
-    let mut batches = Vec::new();
-    while let Some(first) = by_rank.values().filter_map(VecDeque::front).min().map(|&index| entries[index]) {
-        let joins =
-            |entry: &Entry| entry.rank.identity == first.rank.identity && queue(entry) == queue(first);
-        let heads =
-            by_rank.values_mut().filter(|left| left.front().is_some_and(|&index| joins(entries[index])));
-        let batch: Vec<_> = heads.filter_map(VecDeque::pop_front).map(|index| calls[index]).collect();
-        let earlier = batch.iter().filter_map(|call| rank_turns.get(&Arc::as_ptr(&call[0].rank)));
-        let turn = earlier.chain(stream_turns.get(&queue(first))).max().map_or(0, |turn| turn + 1);
-        stream_turns.insert(queue(first), turn);
-        rank_turns.extend(batch.iter().map(|call| (Arc::as_ptr(&call[0].rank), turn)));
-        batches.push((turn, batch));
-    }
-    batches.sort_by_key(|(turn, _)| *turn);
-    batches.into_iter().map(|(_, batch)| batch).collect()
-}
-
-/// Transfers that are tied to each other by a rank or a stream. Each rank's keep their order.
-fn connected<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Vec<&'a Entry>> {
-    let mut batches: Vec<Vec<&Entry>> = Vec::new();
-    for entry in entries {
-        let is_tied = |batch: &mut Vec<&Entry>| {
-            batch.iter().any(|other| Arc::ptr_eq(&other.rank, &entry.rank) || queue(other) == queue(entry))
-        };
-        let mut merged = batches.extract_if(.., is_tied).reduce(|a, b| [a, b].concat()).unwrap_or_default();
-        merged.push(entry);
-        batches.push(merged);
-    }
-    batches
-}
-
-/// # Safety
-/// As for [`launch`].
-unsafe fn launch_together(batch: &[&Entry]) -> Result<()> {
-    let mut ranks: Vec<_> = batch.iter().map(|entry| &entry.rank).collect();
-    ranks.sort_by_key(|rank| Arc::as_ptr(rank));
-    ranks.dedup_by_key(|rank| Arc::as_ptr(rank));
-    let mut streams = Vec::new();
-    let mut transfers = Vec::new();
-    for entry in batch {
-        if !streams.contains(&entry.stream) {
-            streams.push(entry.stream);
+/// A collective has its place from the first rank that made it, so that all GPUs get the same order.
+fn sort_into_queues<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<Vec<Queue<'a>>> {
+    let mut queues: Vec<Queue> = Vec::new();
+    let (mut calls_made, mut places, mut place) = (HashMap::new(), HashMap::new(), 0);
+    for Entry { rank, request, stream } in entries {
+        let queue = queue_for(&mut queues, rank, *stream)?;
+        let part = Part { rank: index_of(&mut queue.ranks, rank), request: *request, repeats: 0 };
+        if request.route.is_some_and(|route| !route.internal) {
+            queue.transfers.push(part);
+            continue;
         }
-        let index = ranks.partition_point(|rank| Arc::as_ptr(rank) < Arc::as_ptr(&entry.rank));
-        transfers.extend(entry.request.route.map(|route| (index, route, &entry.request)));
+        // Internal transfers follow their collective.
+        if request.route.is_none() {
+            let made =
+                calls_made.entry(ptr::from_ref::<Rank>(rank)).and_modify(|made| *made += 1).or_insert(0);
+            let next = places.len();
+            place = *places.entry((rank.setting.identity, *made)).or_insert(next);
+        }
+        let (collective, _) =
+            queue.collectives.entry(place).or_insert((Collective::default(), queue.transfers.len()));
+        if request.route.is_none() { &mut collective.parts } else { &mut collective.transfers }.push(part);
     }
-    let mut launchers: Vec<_> = ranks.into_iter().filter_map(|rank| lock(rank)).collect();
-    // SAFETY: passed on from the caller.
-    unsafe { launch_transfers(&mut launchers, &mut transfers, &streams) }
+    Ok(queues)
+}
+
+fn queue_for<'q, 'a>(
+    queues: &'q mut Vec<Queue<'a>>,
+    rank: &Rank,
+    stream: RawStream,
+) -> Result<&'q mut Queue<'a>> {
+    let device = rank.device;
+    if let Some(index) =
+        queues.iter().position(|queue| queue.device == device && queue.streams.contains(&stream))
+    {
+        return Ok(&mut queues[index]);
+    }
+    let capture = lock(rank).map_or(Ok(None), |launcher| launcher.gpu().capture(stream))?;
+    let index = queues.iter().position(|queue| (queue.device, queue.capture) == (device, capture));
+    let index = index.unwrap_or_else(|| {
+        let (streams, ranks, collectives, transfers) = Default::default();
+        queues.push(Queue { device, capture, streams, ranks, collectives, transfers });
+        queues.len() - 1
+    });
+    queues[index].streams.push(stream);
+    Ok(&mut queues[index])
+}
+
+fn index_of<'a>(ranks: &mut Vec<&'a Rank>, rank: &'a Rank) -> usize {
+    ranks.iter().position(|known| ptr::eq(*known, rank)).unwrap_or_else(|| {
+        ranks.push(rank);
+        ranks.len() - 1
+    })
+}
+
+impl Queue<'_> {
+    fn stages(&mut self) -> Result<Vec<Stage>> {
+        let mut stages = Stages::new(&self.ranks, std::mem::take(&mut self.transfers));
+        for (collective, transfers_before) in std::mem::take(&mut self.collectives).into_values() {
+            stages.add(collective, transfers_before)?;
+        }
+        Ok(stages.finish())
+    }
+
+    /// Orders the first stream and each other one, as `order` gives the earlier and the later.
+    fn join(&self, order: impl Fn(RawStream, RawStream) -> (RawStream, RawStream)) -> Result<()> {
+        self.streams[1..].iter().try_for_each(|&other| {
+            let (earlier, later) = order(self.streams[0], other);
+            lock(self.ranks[0]).map_or(Ok(()), |launcher| launcher.order.join(earlier, later))
+        })
+    }
+
+    /// # Safety
+    /// As for [`gpu::launch`].
+    unsafe fn launch(&self, stage: &Stage) -> Result<()> {
+        let mut used: Vec<_> = stage.calls.iter().chain(&stage.transfers).map(|part| part.rank).collect();
+        used.sort_unstable_by_key(|&index| ptr::from_ref(self.ranks[index]));
+        used.dedup();
+        let renumbered = |part: &Part| Part {
+            rank: used.iter().take_while(|&&index| index != part.rank).count(),
+            ..*part
+        };
+        let [calls, transfers] =
+            [&stage.calls, &stage.transfers].map(|parts| parts.iter().map(renumbered).collect::<Vec<_>>());
+        let mut launchers: Vec<_> = used.iter().filter_map(|&index| lock(self.ranks[index])).collect();
+        let target = Target { stream: self.streams[0], capture: self.capture };
+        // SAFETY: passed on from the caller.
+        unsafe { gpu::launch(&mut launchers, &calls, &transfers, target) }
+    }
 }
 
 /// Whoever needs several of these takes them in order of address.
-fn lock(rank: &Rank) -> Option<MutexGuard<'_, Launcher>> {
+pub(super) fn lock(rank: &Rank) -> Option<MutexGuard<'_, Launcher>> {
     match &rank.executor {
         Executor::Gpu(launcher) => Some(launcher.lock()),
         Executor::Host(_) => None,

@@ -1,7 +1,9 @@
 //! Submitting calls: one at a time, or in groups that start together.
 
+mod footprint;
 mod gpu;
 mod pending;
+mod stages;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -13,14 +15,13 @@ use crate::call::Collective;
 use crate::communicator::{Communicator, Executor, HostRank, Rank};
 use crate::device::gpu::RawStream;
 use crate::error::{Result, error};
-use crate::executor::gpu::launch_collectives;
 use crate::request::Request;
 
 /// Calls that start together, on any number of communicators.
 ///
 /// With a group one thread can drive several ranks, and sends and receives can wait for each other. A
 /// rank's collectives keep their order, and so do its sends to one peer and its receives from one. On a GPU
-/// the collectives run before the sends and receives.
+/// the calls are one launch, which waits for all of their streams there and holds all of them.
 #[derive(Default)]
 pub struct Group {
     entries: Vec<Entry>,
@@ -59,7 +60,7 @@ impl Communicator {
             }
             Executor::Gpu(launcher) => {
                 // SAFETY: the request is checked; the rest is the caller's word.
-                unsafe { launch_collectives(&mut [(launcher.lock(), &request)], RawStream::new(stream)) }
+                unsafe { launcher.lock().launch_one(request, RawStream::new(stream)) }
                     .map_err(|error| rank.health().fail(error))
             }
         }

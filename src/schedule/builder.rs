@@ -14,6 +14,8 @@ pub(crate) type Terms = Vec<(Place, usize)>;
 pub(crate) struct Builder {
     rank: usize,
     drafts: Vec<Draft>,
+    /// For ranks in lockstep: by rank, whether it and this one read each other's outboxes.
+    lockstep: Option<Vec<bool>>,
 }
 
 #[derive(Default)]
@@ -29,7 +31,24 @@ struct Messages(BTreeMap<usize, usize>);
 
 impl Builder {
     pub fn new(rank: usize) -> Self {
-        Self { rank, drafts: Vec::new() }
+        Self { rank, drafts: Vec::new(), lockstep: None }
+    }
+
+    /// For ranks in lockstep. `reads_outbox` has an entry for each.
+    pub fn in_lockstep(rank: usize, reads_outbox: Vec<bool>) -> Self {
+        Self { lockstep: Some(reads_outbox), ..Self::new(rank) }
+    }
+
+    /// The places that take the same data to all of `peers`. A rank does this at most once at a `time`.
+    pub fn multicast(&mut self, time: usize, peers: impl Iterator<Item = usize>) -> Vec<Place> {
+        let (readers, others): (Vec<_>, Vec<_>) = peers.partition(|&peer| self.reads_outbox(peer));
+        let outbox = (!readers.is_empty()).then_some(Place::Outbox);
+        others.into_iter().map(|peer| self.send(time, peer)).chain(outbox).collect()
+    }
+
+    /// Where the multicast of `peer` is taken from at `time`.
+    pub fn receive_multicast(&mut self, time: usize, peer: usize) -> Place {
+        if self.reads_outbox(peer) { Place::PeerOutbox(peer) } else { self.receive(time, peer) }
     }
 
     /// The next position in the message that goes to `peer` at `time`.
@@ -64,14 +83,32 @@ impl Builder {
         self.step(time, chunk, Action::Combine, vec![source], targets);
     }
 
+    /// For an algorithm that takes all ranks from time 0 to `last`, each round one hop behind the one before.
+    pub fn finish_after(mut self, last: usize, layout: Layout) -> Schedule {
+        let ranks = self.lockstep.as_ref().map_or(0, Vec::len);
+        let rank = self.rank;
+        for (time, peer) in (0..last).flat_map(|time| (0..ranks).map(move |peer| (time, peer))) {
+            if peer != rank {
+                self.draft(time).sends.0.entry(peer).or_default();
+                self.draft(time + 1).receives.0.entry(peer).or_default();
+            }
+        }
+        self.finish(layout)
+    }
+
     pub fn finish(self, layout: Layout) -> Schedule {
         let rounds = self.drafts.into_iter().map(|draft| Round {
             // Each rank starts with the rank above it, so the rank below is the first to be heard from.
             receives: draft.receives.peers_after(self.rank).rev().collect(),
             sends: draft.sends.peers_after(self.rank).collect(),
             steps: draft.steps,
+            delay: 0,
         });
-        Schedule { layout, rounds: rounds.filter(|round| !round.steps.is_empty()).collect() }
+        Schedule { layout, rounds: rounds.filter(|round| *round != Round::default()).collect() }
+    }
+
+    fn reads_outbox(&self, peer: usize) -> bool {
+        self.lockstep.as_ref().is_some_and(|readers| readers[peer])
     }
 
     fn draft(&mut self, time: usize) -> &mut Draft {

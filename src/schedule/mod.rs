@@ -6,7 +6,11 @@
 //! each rank that it sends to, runs its steps in any order, then posts one message to each of the latter.
 //!
 //! Schedules know no sizes. An executor divides every chunk among its **lanes**, which have FIFOs of
-//! their own and share no byte, and each lane runs all rounds once per **slice** of its share.
+//! their own and share no byte, and each lane runs all rounds once per **slice** of its share. Rounds of
+//! neighbouring slices may overlap: see [`Round::delay`].
+//!
+//! Ranks are in **lockstep** when every round that posts does so to all peers, and the next one hears them all.
+//! All FIFOs of a rank are then at the same message, so one slot of an **outbox** can stand for a slot of each.
 
 #![forbid(unsafe_code)]
 
@@ -58,6 +62,8 @@ pub(crate) struct Round {
     /// The ranks that this round posts one message to.
     pub sends: Vec<usize>,
     pub steps: Vec<Step>,
+    /// How many slices behind the first round it works. What it waits for was then sent a while ago.
+    pub delay: usize,
 }
 
 impl Round {
@@ -132,6 +138,10 @@ pub(crate) enum Place {
     Scratch(usize),
     /// A position in this round's message: from `peer` as a source, to `peer` as a target.
     Fifo { peer: usize, position: usize },
+    /// The one copy that goes with all of this round's messages, for the peers that read host memory.
+    Outbox,
+    /// The copy that came with this round's message from a peer.
+    PeerOutbox(usize),
     /// A chunk of a peer's input, on the mapped wire.
     PeerInput { peer: usize, chunk: usize },
     /// A chunk of a peer's output, on the mapped wire.

@@ -35,7 +35,16 @@ impl Schedule {
             let output = Place::Output(index);
             Step::new(chunk, Action::Add, vec![output, Place::Bias(index)], vec![output])
         });
-        self.rounds.push(Round { steps: steps.collect(), ..Round::default() });
+        let delay = self.rounds.last().map_or(0, |round| round.delay);
+        self.rounds.push(Round { steps: steps.collect(), delay, ..Round::default() });
+    }
+
+    /// Puts each round of ranks in lockstep a slice behind the one before, so that a lane sends its next slice
+    /// before it waits for this one. Scratch holds only one slice, so the schedule must use none.
+    ///
+    /// A FIFO then needs a slot for each round, and from three rounds on one more.
+    pub fn pipeline(&mut self) {
+        self.rounds.iter_mut().enumerate().for_each(|(index, round)| round.delay = index);
     }
 
     /// Keeps the messages and drops the data. What is left of an all-reduce is a barrier.

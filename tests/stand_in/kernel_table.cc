@@ -12,7 +12,6 @@ const stand_in::Kernel* stand_in::kernel_named(const char* name) {
   static constexpr Kernel kKernels[] = {
       ENTRY(convoke_flagged),
       ENTRY(convoke_collective),
-      ENTRY(convoke_transfer),
       ENTRY(convoke_wait),
       ENTRY(convoke_probe),
   };

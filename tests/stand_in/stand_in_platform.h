@@ -38,6 +38,9 @@ DEVICE Pair load_pair(const u64* at) {
   return {__atomic_load_n(at, __ATOMIC_RELAXED), __atomic_load_n(at + 1, __ATOMIC_RELAXED)};
 }
 
+DEVICE Pair poll_pair(const u64* at) { return load_pair(at); }
+DEVICE void acquire_polled() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
+
 DEVICE void store_pair(u64* at, Pair pair) {
   if (!stand_in::store_lands(at, sizeof pair, &pair)) return;
   __atomic_store_n(at, pair.first, __ATOMIC_RELAXED);

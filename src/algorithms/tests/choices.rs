@@ -48,7 +48,7 @@ fn a_pair_of_ranks_takes_two_shots_only_to_all_reduce() {
 fn the_flagged_kernel_gets_only_what_it_can_run() {
     let wire = |ranks, call| choose(&one_host(ranks, Engine::Gpu, Mapping::None), &call).wire;
     let small = call(AllReduce, KIB);
-    assert_eq!([wire(8, small), wire(9, small)], [Wire::Flagged, Wire::Slots]);
+    assert_eq!([wire(32, small), wire(33, small)], [Wire::Flagged, Wire::Slots]);
     assert_eq!(wire(8, Call { premultiplied: true, ..small }), Wire::Slots);
     assert_eq!(wire(8, Call { biased: true, ..small }), Wire::Slots);
 }

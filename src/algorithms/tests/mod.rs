@@ -1,10 +1,11 @@
 //! Runs the verifier on every algorithm, and checks what the choice among them promises.
 
 mod choices;
+mod meshes;
 mod scale;
 mod soundness;
 
-use super::{Algorithm, Choice, Engine, Mapping, Topology, peers, schedule};
+use super::{Algorithm, Choice, Engine, Mapping, Mesh, Topology, peers, schedule};
 use crate::call::{Call, Collective};
 use crate::number::DataType;
 use crate::schedule::verify::{Case, verify};
@@ -47,6 +48,7 @@ fn verified(topology: &Topology, choice: Choice, call: &Call) -> Vec<Schedule> {
         wire: choice.wire,
         schedules: &schedules,
         peers: &(0..topology.ranks()).map(|rank| peers(topology, rank)).collect::<Vec<_>>(),
+        depth: topology.mesh().map_or(2, Mesh::depth),
         in_rank_order: topology.is_direct(),
     });
     assert_eq!(verdict, Ok(()), "{call} by {choice} on {topology:?}");

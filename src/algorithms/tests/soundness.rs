@@ -35,7 +35,7 @@ fn algorithms_for_several_hosts(collective: Collective) -> &'static [Algorithm] 
 }
 
 /// `plain`, with such of these fields as its collective has.
-fn varied(plain: Call, root: usize, premultiplied: bool, biased: bool) -> Call {
+pub(super) fn varied(plain: Call, root: usize, premultiplied: bool, biased: bool) -> Call {
     Call {
         root: if plain.collective.has_root() { root } else { 0 },
         premultiplied: premultiplied && plain.collective.reduces(),
@@ -117,7 +117,7 @@ fn layouts() -> impl Strategy<Value = Vec<usize>> {
         .prop_shuffle()
 }
 
-fn seeded(cases: u32) -> ProptestConfig {
+pub(super) fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig {
         cases,
         rng_seed: RngSeed::Fixed(1),

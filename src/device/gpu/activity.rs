@@ -94,7 +94,6 @@ impl Activity {
     }
 
     /// Says whether the rank's graphs are barred from replaying.
-    #[expect(dead_code, reason = "a suspend releases nothing yet")]
     pub fn set_suspended(&self, is_suspended: bool) {
         self.is_suspended.store(is_suspended, Relaxed);
     }

@@ -77,14 +77,13 @@ struct Slot {
 pub(crate) enum Kernel {
     Flagged,
     Collective,
-    Transfer,
     Wait,
     Probe,
 }
 
 /// In the order of [`Kernel`].
-const KERNEL_NAMES: [&CStr; 5] =
-    [c"convoke_flagged", c"convoke_collective", c"convoke_transfer", c"convoke_wait", c"convoke_probe"];
+const KERNEL_NAMES: [&CStr; 4] =
+    [c"convoke_flagged", c"convoke_collective", c"convoke_wait", c"convoke_probe"];
 
 /// The one parameter of every kernel, which takes it by value.
 #[derive(Clone)]

@@ -1,5 +1,6 @@
 //! A GPU rank's links as its kernels see them, and all the memory that they point into.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use convoke_transports::progress::Driven;
@@ -13,31 +14,28 @@ use crate::device::gpu::{Gpu, Memory, host_pages};
 use crate::error::{Error, Result};
 use crate::executor::{DevicePort, Path};
 
+/// Inboxes in device memory, by the rank that reads them.
+pub(crate) type Inboxes = BTreeMap<usize, Arc<Memory>>;
+
 pub(super) struct Links {
+    rank: usize,
     gpu: Arc<Gpu>,
     health: Arc<Health>,
     /// Peers' memory is among these, so it lives until its last user lets go.
-    held: Vec<Arc<Memory>>,
+    pub inboxes: Inboxes,
     pinned: Vec<(Arc<Segment>, Memory)>,
     network: Option<(Arc<Network>, Driven)>,
-    /// The size of those among `held` that have this rank's own ports.
-    allocated_bytes: usize,
 }
 
 impl Links {
-    pub fn new(gpu: Arc<Gpu>, health: Arc<Health>) -> Self {
-        Self { gpu, health, held: Vec::new(), pinned: Vec::new(), network: None, allocated_bytes: 0 }
+    pub fn new(rank: usize, gpu: Arc<Gpu>, health: Arc<Health>) -> Self {
+        Self { rank, gpu, health, inboxes: Inboxes::new(), pinned: Vec::new(), network: None }
     }
 
     /// Makes `path` something that a kernel can use.
     pub fn open(&mut self, peer: usize, path: Path, geometry: Geometry) -> Result<Link> {
         let (mine, theirs, flush) = match path {
-            Path::Device { mine, theirs, flush } => {
-                let (known, size) = (self.held.len(), mine.memory.size());
-                let mine = self.hold(mine);
-                self.allocated_bytes += (self.held.len() - known) * size;
-                (mine, self.hold(theirs), flush)
-            }
+            Path::Device { mine, theirs, flush } => (self.hold(self.rank, mine), self.hold(peer, theirs), flush),
             Path::Shared { mine, theirs } => (self.pin_port(&mine)?, self.pin_port(&theirs)?, None),
             Path::Socket { sender, receiver } => {
                 let pages = host_pages(2 * geometry.port_bytes(), &self.gpu.info().identity.bus_id)
@@ -55,12 +53,8 @@ impl Links {
                 (self.pin_port(&mine)?, self.pin_port(&theirs)?, None)
             }
         };
-        let [peer, depth, slot_bytes] = [peer, geometry.depth, geometry.slot_bytes].map(|n| n as u32);
+        let (peer, depth, slot_bytes) = (peer as u16, geometry.depth as u16, geometry.slot_bytes as u32);
         Ok(Link { mine, theirs, flush: flush.unwrap_or(0), peer, depth, slot_bytes, ..Link::default() })
-    }
-
-    pub fn allocated_bytes(&self) -> usize {
-        self.allocated_bytes
     }
 
     /// The address of `pages` for kernels.
@@ -91,12 +85,8 @@ impl Links {
         Ok(self.pin(&port.pages)? + port.offset as u64)
     }
 
-    fn hold(&mut self, DevicePort { memory, offset }: DevicePort) -> u64 {
-        let address = memory.address() + offset as u64;
-        if !self.held.iter().any(|known| Arc::ptr_eq(known, &memory)) {
-            self.held.push(memory);
-        }
-        address
+    fn hold(&mut self, owner: usize, DevicePort { memory, offset }: DevicePort) -> u64 {
+        self.inboxes.entry(owner).or_insert(memory).address() + offset as u64
     }
 
     fn network(&mut self) -> Result<Arc<Network>> {

@@ -3,12 +3,15 @@
 //! All that changes from call to call on the device (counters, flags, the sequence) stays there, so a launch
 //! can be captured in a graph and replayed.
 
-mod collective;
+mod calls;
 mod flagged;
+mod launch;
 mod layout;
 mod links;
+mod list;
 mod order;
 mod program;
+mod suspend;
 mod transfer;
 mod windows;
 
@@ -16,21 +19,22 @@ use std::sync::Arc;
 
 use convoke_transports::fabric::Fabric;
 
-use self::collective::Program;
-pub(crate) use self::collective::launch_collectives;
-use self::layout::{Link, Packer, STATE_BYTES};
+pub(crate) use self::launch::{Part, Target, launch};
+use self::layout::{Link, STATE_BYTES};
 pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
+pub(crate) use self::links::Inboxes;
 use self::links::Links;
+use self::list::List;
 use self::order::Order;
-pub(crate) use self::transfer::launch_transfers;
+use self::suspend::Offloaded;
 pub(crate) use self::windows::Window;
 use self::windows::Windows;
 use super::plan::Plans;
 use super::reported::Reported;
-use super::{Paths, Setting};
-use crate::device::gpu::{Coherence, Gpu, Memory, RawStream};
+use super::{Outboxes, Paths, Setting};
+use crate::device::gpu::{Coherence, Gpu, Memory};
 use crate::error::Result;
-use crate::request::{Request, Route, Scalar};
+use crate::request::Route;
 use crate::status::Abort;
 
 /// One GPU rank's device memory and plans.
@@ -41,21 +45,25 @@ pub(crate) struct Launcher {
     gpu: Arc<Gpu>,
     /// The `State`; the collectives' links by lane, then peer; the transfers' links by route, then lane.
     state: Arc<Memory>,
-    status: u64,
     scratch: Memory,
-    /// The collectives' links in lane 0, as they were at the start.
-    first_lane: Vec<Link>,
+    /// For the inputs of an all-to-all in place.
+    staging: Vec<Memory>,
+    /// The rank as kernels see it.
+    layout: layout::Rank,
+    /// The ranks behind the collectives' links.
+    peers: Vec<usize>,
     has_route: Vec<bool>,
     links: Links,
+    /// Present while the rank is suspended.
+    offloaded: Option<Offloaded>,
     /// The waits of data that [`is_idle`](Self::is_idle) has found unsent.
     reported: Reported,
-    plans: Plans<Program>,
+    plans: Plans<Vec<u64>>,
     windows: Windows,
     /// Whether the log has said that peers could not reach its buffers.
     has_declined: bool,
-    /// The collectives made so far, for an error to number. The device also counts replays.
-    calls: u32,
-    packer: Box<Packer>,
+    /// Absent only during a launch.
+    list: Option<Box<List>>,
 }
 
 impl Launcher {
@@ -65,14 +73,21 @@ impl Launcher {
         gpu: Arc<Gpu>,
         peers: Vec<(usize, Paths)>,
         routes: Vec<(Route, Paths)>,
+        outboxes: &Outboxes,
     ) -> Result<Self> {
         let (sizing, route_count) = (setting.sizing, setting.topology.ranks() * Route::KINDS);
-        let mut links = Links::new(gpu.clone(), setting.health.clone());
+        let mut links = Links::new(setting.rank, gpu.clone(), setting.health.clone());
         let (link_count, first_route) = (peers.len(), sizing.lanes * peers.len());
         let mut table = vec![Link::default(); first_route + route_count * sizing.transfer_lanes];
+        let ranks = peers.iter().map(|(peer, _)| *peer).collect();
+        let pin_outbox =
+            |links: &mut Links, rank| outboxes.get(&rank).map_or(Ok(0), |pages| links.pin(pages));
         for (index, (peer, paths)) in peers.into_iter().enumerate() {
+            let first_outbox = pin_outbox(&mut links, peer)?;
             for (lane, path) in paths.into_iter().enumerate() {
-                table[lane * link_count + index] = links.open(peer, path, sizing.geometry)?;
+                let outbox = first_outbox + (lane * sizing.outbox_bytes()) as u64;
+                table[lane * link_count + index] =
+                    Link { outbox, ..links.open(peer, path, sizing.geometry)? };
             }
         }
         let mut has_route = vec![false; route_count];
@@ -86,17 +101,34 @@ impl Launcher {
         }
         let state = Arc::new(gpu.allocate(STATE_BYTES + size_of_val(&*table), Coherence::Device)?);
         state.write(STATE_BYTES, bytemuck::cast_slice(&table))?;
-        Ok(Self {
+        let scratch = gpu.allocate(sizing.lanes * sizing.scratch_bytes, Coherence::Device)?;
+        let layout = layout::Rank {
+            state: state.address(),
             status: links.pin(setting.health.status().pages())?,
-            scratch: gpu.allocate(sizing.lanes * sizing.scratch_bytes, Coherence::Device)?,
+            links: state.address() + STATE_BYTES as u64,
+            scratch: scratch.address(),
+            outbox: pin_outbox(&mut links, setting.rank)?,
+            scratch_bytes: sizing.scratch_bytes as u32,
+            outbox_bytes: sizing.outbox_bytes() as u32,
+            lines_at: sizing.geometry.lines_at() as u32,
+            line_bytes: sizing.geometry.line_bytes as u32,
+            rank: setting.rank as u16,
+            ranks: setting.topology.ranks() as u16,
+            link_count: link_count as u16,
+            in_lockstep: setting.topology.mesh().is_some().into(),
+        };
+        Ok(Self {
+            scratch,
+            layout,
+            staging: Vec::new(),
             order: Order::new(state.clone(), setting.health.status())?,
-            first_lane: table[..link_count].to_vec(),
+            peers: ranks,
             windows: Windows::default(),
             reported: Reported::new(setting.topology.ranks()),
             has_declined: false,
-            calls: 0,
+            offloaded: None,
             plans: Plans::new(),
-            packer: Packer::new(),
+            list: Some(List::new()),
             setting,
             gpu,
             state,
@@ -107,11 +139,6 @@ impl Launcher {
 
     pub fn gpu(&self) -> &Arc<Gpu> {
         &self.gpu
-    }
-
-    /// The device memory that is this rank's own.
-    pub fn allocated_bytes(&self) -> usize {
-        self.state.size() + self.scratch.size() + self.links.allocated_bytes()
     }
 
     pub fn has_route(&self, route: Route) -> bool {
@@ -142,34 +169,18 @@ impl Launcher {
         Ok(unsent.is_empty())
     }
 
-    /// Readies the rank for a launch on `stream`, in which it has `blocks` blocks.
+    /// Readies the rank for a launch of `blocks` blocks.
     #[inline]
-    fn approach(&mut self, stream: RawStream, capture: Option<u64>, blocks: u32) -> Result<()> {
+    fn approach(&mut self, Target { stream, capture }: Target, blocks: u32) -> Result<()> {
         self.links.expect_traffic();
         self.setting.fabric.iter().for_each(Fabric::wake);
         self.order.before(stream, capture, blocks)
     }
 
-    /// Names the buffers of a call in the launch that has been approached.
-    #[inline]
-    fn uses(&self, request: &Request) {
-        let (inputs, outputs) = request.blocks(self.setting.rank, self.setting.topology.ranks());
-        let uses = |start: *const u8, len: usize| self.order.uses(start as u64..start as u64 + len as u64);
-        uses(request.input, inputs * request.call.bytes());
-        uses(request.output, outputs * request.call.bytes());
-        if !request.bias.is_null() {
-            uses(request.bias, outputs * request.call.bytes());
-        }
-        if let Scalar::At(address) = request.scalar {
-            uses(address, request.call.data_type.size());
-        }
-    }
-
     fn route_offset(&self, route: Route) -> usize {
         let sizing = &self.setting.sizing;
         STATE_BYTES
-            + (sizing.lanes * self.first_lane.len() + route.index() * sizing.transfer_lanes)
-                * size_of::<Link>()
+            + (sizing.lanes * self.peers.len() + route.index() * sizing.transfer_lanes) * size_of::<Link>()
     }
 }
 

@@ -85,7 +85,6 @@ impl Order {
     }
 
     /// Holds `value` until the graph that is being captured is gone. Its `Drop` must not call the driver.
-    #[expect(dead_code, reason = "no launch owns memory yet")]
     pub fn keep(&self, value: Arc<dyn Any + Send + Sync>) {
         if let Some(Launch::Captured { recording, .. }) = &self.launch {
             recording.keep(value);

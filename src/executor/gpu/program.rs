@@ -1,9 +1,13 @@
 //! A schedule as the words that the kernel interprets; `kernels/layout.h` gives the format.
 
+use crate::algorithms::LinkKind;
 use crate::schedule::{Place, Round, Schedule, Step};
 
 const SCRATCH_BASE: usize = 3;
-const FIRST_LINK_BASE: usize = 4;
+const OUTBOX_BASE: usize = 4;
+const FIRST_LINK_BASE: usize = 5;
+/// The bases of a link: its incoming slot, its outgoing one, and the peer's outbox.
+const LINK_BASES: usize = 3;
 /// The most operands that a block resolves at once.
 const MAX_OPERANDS: usize = 512;
 
@@ -12,22 +16,41 @@ const AWAIT_MESSAGE: u32 = 1;
 const AWAIT_ROOM: u32 = 2;
 const CONSUME: u32 = 4;
 const POST: u32 = 8;
+const PUBLISH: u32 = 16;
 
-/// `peers` are the ranks behind the links, in order. A block has `threads`.
-pub(super) fn encode(schedule: &Schedule, peers: &[usize], threads: u32) -> Vec<u32> {
-    let mut words = Vec::new();
+/// The rank behind a link, and the link's kind where it is known.
+pub(super) type Peer = (usize, Option<LinkKind>);
+
+/// `peers` are in order. A block has `threads`.
+pub(super) fn encode(schedule: &Schedule, peers: &[Peer], threads: u32) -> Vec<u64> {
+    let lag = schedule.rounds.iter().map(|round| round.delay).max().unwrap_or(0);
+    let mut words = vec![0, lag as u32];
     for round in &schedule.rounds {
         let pieces = pieces(&round.steps);
         for (index, steps) in pieces.iter().enumerate() {
             let waits = if index == 0 { AWAIT_MESSAGE | AWAIT_ROOM } else { 0 };
-            let posts = if index + 1 == pieces.len() { CONSUME | POST } else { 0 };
-            words.push((steps.len() | steps.iter().map(operand_count).sum::<usize>() << 16) as u32);
-            words.push(crews(steps.len() as u32, threads / 32));
+            let posts = if index + 1 == pieces.len() { CONSUME | POST | PUBLISH } else { 0 };
+            let operands: usize = steps.iter().map(operand_count).sum();
+            words.push((steps.len() | operands << 12 | round.delay << 24) as u32);
+            // Writes to several PCIe peers at once overwhelm boards without a switch, so such steps take turns.
+            let side_by_side = if writes_to_pcie_peers(steps, peers) { 1 } else { steps.len() as u32 };
+            words.push(crews(side_by_side, threads / 32));
             words.extend(peers.iter().map(|&peer| duties(round, peer, waits | posts)));
             encode_steps(steps, peers, &mut words);
         }
     }
-    words
+    words[0] = words.len() as u32 - 2;
+    words.resize(words.len().next_multiple_of(2), 0);
+    words.chunks(2).map(bytemuck::cast_slice).map(bytemuck::pod_read_unaligned).collect()
+}
+
+fn writes_to_pcie_peers(steps: &[Step], peers: &[Peer]) -> bool {
+    steps.iter().flat_map(|step| &step.targets).any(|target| match *target {
+        Place::Fifo { peer, .. } | Place::PeerOutput { peer, .. } => {
+            peers.contains(&(peer, Some(LinkKind::PciePeer)))
+        }
+        _ => false,
+    })
 }
 
 /// At least one run of steps, each with few enough operands.
@@ -54,13 +77,16 @@ fn crews(steps: u32, warps: u32) -> u32 {
     count | each << 8 | (1u32 << 15).div_ceil(each) << 16
 }
 
-fn duties(round: &Round, peer: usize, allowed: u32) -> u32 {
+fn duties(round: &Round, (peer, kind): Peer, allowed: u32) -> u32 {
+    let fills_outbox = round.steps.iter().any(|step| step.targets.contains(&Place::Outbox));
+    let has_data = round.positions(peer) > 0 || (fills_outbox && kind == Some(LinkKind::HostMemory));
     let incoming = if round.receives.contains(&peer) { AWAIT_MESSAGE | CONSUME } else { 0 };
     let outgoing = if round.sends.contains(&peer) { AWAIT_ROOM | POST } else { 0 };
-    (incoming | outgoing) & allowed | (round.positions(peer) as u32) << 16
+    (incoming | outgoing | if has_data { PUBLISH } else { 0 }) & allowed
+        | (round.positions(peer) as u32) << 16
 }
 
-fn encode_steps(steps: &[Step], peers: &[usize], words: &mut Vec<u32>) {
+fn encode_steps(steps: &[Step], peers: &[Peer], words: &mut Vec<u32>) {
     let mut first_operand = 0;
     for step @ Step { chunk, sources, targets, .. } in steps {
         words.push((chunk | first_operand << 16) as u32);
@@ -73,9 +99,11 @@ fn encode_steps(steps: &[Step], peers: &[usize], words: &mut Vec<u32>) {
     }
 }
 
-fn operand(place: Place, is_target: bool, peers: &[usize]) -> u32 {
+fn operand(place: Place, is_target: bool, peers: &[Peer]) -> u32 {
     let link = |peer, outgoing| {
-        FIRST_LINK_BASE + 2 * peers.partition_point(|&other| other < peer) + usize::from(outgoing)
+        FIRST_LINK_BASE
+            + LINK_BASES * peers.partition_point(|&(other, _)| other < peer)
+            + usize::from(outgoing)
     };
     let (base, index) = match place {
         Place::Input(chunk) => (0, chunk),
@@ -83,6 +111,8 @@ fn operand(place: Place, is_target: bool, peers: &[usize]) -> u32 {
         Place::Bias(chunk) => (2, chunk),
         Place::Scratch(index) => (SCRATCH_BASE, index),
         Place::Fifo { peer, position } => (link(peer, is_target), position),
+        Place::Outbox => (OUTBOX_BASE, 0),
+        Place::PeerOutbox(peer) => (link(peer, false) + 2, 0),
         Place::PeerInput { peer, chunk } => (link(peer, false), chunk),
         Place::PeerOutput { peer, chunk } => (link(peer, true), chunk),
     };
@@ -103,17 +133,19 @@ mod tests {
             action: Action::Combine,
             counts: [1, 1],
         };
-        let round = Round { receives: vec![1], sends: vec![1], steps: (0..600).map(step).collect() };
+        let round =
+            Round { receives: vec![1], sends: vec![1], steps: (0..600).map(step).collect(), delay: 0 };
         let layout = Layout { chunks: 600, width: 600, scratch: 0 };
-        let words = encode(&Schedule { layout, rounds: vec![round] }, &[1], 512);
+        let program = encode(&Schedule { layout, rounds: vec![round] }, &[(1, None)], 512);
+        let words: &[u32] = bytemuck::cast_slice(&program);
 
-        let (mut at, mut pieces) = (0, Vec::new());
-        while at < words.len() {
-            let (steps, operands) = (words[at] as usize & 0xffff, words[at] as usize >> 16);
+        let (mut at, mut pieces) = (2, Vec::new());
+        while at < 2 + words[0] as usize {
+            let (steps, operands) = (words[at] as usize & 0xfff, words[at] as usize >> 12);
             pieces.push((steps, words[at + 2] & 0xffff));
             at += 3 + 2 * steps + operands;
         }
-        assert_eq!(pieces, [(256, AWAIT_MESSAGE | AWAIT_ROOM), (256, 0), (88, CONSUME | POST)]);
+        assert_eq!(pieces, [(256, AWAIT_MESSAGE | AWAIT_ROOM), (256, 0), (88, CONSUME | POST | PUBLISH)]);
     }
 
     #[test]

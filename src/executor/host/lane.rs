@@ -119,7 +119,7 @@ impl Lane {
                     streams: run.plan.cut.total_bytes * self.links.len() >= STREAMING_FROM
                         && setting.topology.hosts() == 1,
                 };
-                if run.plan.wire == Wire::Mapped {
+                if run.plan.choice.wire == Wire::Mapped {
                     // SAFETY: the buffers of a submitted request are valid until it ends.
                     if !unsafe {
                         self.mapping.advance(

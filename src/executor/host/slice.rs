@@ -46,7 +46,7 @@ impl Slice<'_> {
 
     #[inline]
     pub fn is_inline(&self) -> bool {
-        self.plan.wire == Wire::Flagged
+        self.plan.choice.wire == Wire::Flagged
     }
 
     #[inline]
@@ -65,7 +65,7 @@ impl Slice<'_> {
             Place::PeerInput { peer, chunk } => (self.peers[peer][0] as *mut u8, chunk),
             Place::PeerOutput { peer, chunk } => (self.peers[peer][1] as *mut u8, chunk),
             Place::Scratch(index) => return Some(self.scratch.wrapping_add(index * self.stride())),
-            Place::Fifo { .. } => return None,
+            Place::Fifo { .. } | Place::Outbox | Place::PeerOutbox(_) => return None,
         };
         Some(start.wrapping_add(chunk * self.plan.cut.chunk_bytes + self.offset))
     }

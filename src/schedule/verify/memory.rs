@@ -10,8 +10,13 @@ use super::values::{Value, Values};
 use super::{Case, Flaw, Verdict, require};
 use crate::schedule::{Layout, Place, Round, Step, Wire};
 
-/// The positions of a message. Writing fills one and reading empties it.
-type Message = Vec<Option<Value>>;
+#[derive(Clone, Default)]
+struct Message {
+    /// Writing fills one and reading empties it.
+    positions: Vec<Option<Value>>,
+    /// What the sender's outbox had.
+    copy: Option<Value>,
+}
 
 pub(super) fn run(case: &Case, order: &Order) -> Verdict {
     let mut machine = Machine::new(case);
@@ -32,8 +37,8 @@ struct Machine<'a> {
     memories: Vec<Memory>,
     fifos: Links<'a, VecDeque<Message>>,
     /// By peer, the messages of the round that is running.
-    inbox: Vec<Option<Message>>,
-    outbox: Vec<Option<Message>>,
+    incoming: Vec<Option<Message>>,
+    outgoing: Vec<Option<Message>>,
     clock: Clock,
 }
 
@@ -77,8 +82,8 @@ impl<'a> Machine<'a> {
             values: Values::new(case),
             memories: (0..case.ranks()).map(memory).collect(),
             fifos: Links::new(case),
-            inbox: vec![None; case.ranks()],
-            outbox: vec![None; case.ranks()],
+            incoming: vec![None; case.ranks()],
+            outgoing: vec![None; case.ranks()],
             clock: Clock { step: 0, unordered_since: 1 },
         }
     }
@@ -90,18 +95,18 @@ impl<'a> Machine<'a> {
         }
 
         self.clock.unordered_since = self.clock.step + 1;
-        round.receives.iter().for_each(|&peer| self.inbox[peer] = self.fifos.get(peer, rank).pop_front());
-        round.sends.iter().for_each(|&peer| self.outbox[peer] = Some(Message::new()));
+        round.receives.iter().for_each(|&peer| self.incoming[peer] = self.fifos.get(peer, rank).pop_front());
+        round.sends.iter().for_each(|&peer| self.outgoing[peer] = Some(Message::default()));
 
         round.steps.iter().try_for_each(|step| self.run_step(rank, step))?;
 
         for &peer in &round.receives {
-            let message = self.inbox[peer].take().unwrap_or_default();
-            require(message.iter().all(Option::is_none), Flaw::Position)?;
+            let message = self.incoming[peer].take().unwrap_or_default();
+            require(message.positions.iter().all(Option::is_none), Flaw::Position)?;
         }
         for &peer in &round.sends {
-            let message = self.outbox[peer].take().unwrap_or_default();
-            require(message.iter().all(Option::is_some), Flaw::Position)?;
+            let message = self.outgoing[peer].take().unwrap_or_default();
+            require(message.positions.iter().all(Option::is_some), Flaw::Position)?;
             self.fifos.get(rank, peer).push_back(message);
         }
         Ok(())
@@ -135,8 +140,9 @@ impl<'a> Machine<'a> {
                 Ok(Value::Bias { rank, chunk })
             }
             Place::Fifo { peer, position } => {
-                message(&mut self.inbox, peer)?.get_mut(position).and_then(Option::take).ok_or(Flaw::Position)
+                message(&mut self.incoming, peer)?.positions.get_mut(position).and_then(Option::take).ok_or(Flaw::Position)
             }
+            Place::PeerOutbox(peer) => message(&mut self.incoming, peer)?.copy.take().ok_or(Flaw::Position),
             _ => Err(Flaw::Place),
         }
     }
@@ -156,9 +162,14 @@ impl<'a> Machine<'a> {
             }
             Place::Scratch(index) => cell(&mut memory.scratch, index)?.write(clock, Some(value)),
             Place::Fifo { peer, position } if position < self.layout.width => {
-                let message = message(&mut self.outbox, peer)?;
+                let message = &mut message(&mut self.outgoing, peer)?.positions;
                 message.resize(message.len().max(position + 1), None);
                 require(message[position].replace(value).is_none(), Flaw::Position)
+            }
+            Place::Outbox => {
+                let mut messages = self.outgoing.iter_mut().flatten().peekable();
+                require(messages.peek().is_some(), Flaw::Place)?;
+                require(messages.all(|message| message.copy.replace(value).is_none()), Flaw::Position)
             }
             _ => Err(Flaw::Place),
         }

@@ -20,6 +20,8 @@ pub(crate) struct Case<'a> {
     pub schedules: &'a [Schedule],
     /// By rank, the sorted ranks that it has links to.
     pub peers: &'a [Vec<usize>],
+    /// The slots of a FIFO.
+    pub depth: usize,
     /// Whether every element must be reduced in one step, in rank order.
     pub in_rank_order: bool,
 }
@@ -35,7 +37,7 @@ pub(crate) enum Flaw {
     Unpaired,
     Disconnected,
     Deadlock,
-    /// A message outlasts its slice.
+    /// A message outlasts its slice, or is taken for another.
     Leftover,
     /// A rank can leave a barrier before another has come.
     EarlyExit,
@@ -73,6 +75,7 @@ pub(crate) type Verdict = Result<(), (Flaw, usize)>;
 pub(crate) fn verify(case: &Case) -> Verdict {
     check_layouts(case)?;
     traffic::check_links(case)?;
+    traffic::check_overlap(case)?;
     let order = match case.wire {
         Wire::Mapped => traffic::between_barriers(case)?,
         Wire::Flagged | Wire::Slots => traffic::run(case)?,

@@ -4,7 +4,7 @@ use super::{Case, Flaw, verify};
 use crate::call::{Call, Collective};
 use crate::number::DataType;
 use crate::schedule::Action::{Combine, Complete};
-use crate::schedule::Place::{Fifo, Input, Output, PeerInput, PeerOutput, Scratch};
+use crate::schedule::Place::{Fifo, Input, Outbox, Output, PeerInput, PeerOutbox, PeerOutput, Scratch};
 use crate::schedule::{Action, Layout, Place, Round, Schedule, Step, Wire};
 
 const RANKS: usize = 3;
@@ -16,6 +16,7 @@ struct Sample {
     wire: Wire,
     schedules: Vec<Schedule>,
     peers: Vec<Vec<usize>>,
+    depth: usize,
     in_rank_order: bool,
 }
 
@@ -27,6 +28,7 @@ impl Sample {
             wire,
             schedules: (0..RANKS).map(|rank| Schedule { layout, rounds: rounds(rank) }).collect(),
             peers: (0..RANKS).map(others).collect(),
+            depth: 2,
             in_rank_order: true,
         }
     }
@@ -41,7 +43,7 @@ impl Sample {
                 Round {
                     receives: others(rank),
                     steps: vec![step(Complete, all, [Output(0)])],
-                    sends: vec![],
+                    ..Round::default()
                 },
             ]
         })
@@ -53,7 +55,7 @@ impl Sample {
             let input = |peer| if peer == chunk { Input(chunk) } else { PeerInput { peer, chunk } };
             let output = |peer| if peer == chunk { Output(chunk) } else { PeerOutput { peer, chunk } };
             let share = Step { chunk, ..step(Complete, (0..RANKS).map(input), (0..RANKS).map(output)) };
-            vec![Round { receives: others(chunk), sends: others(chunk), steps: vec![share] }]
+            vec![Round { receives: others(chunk), sends: others(chunk), steps: vec![share], delay: 0 }]
         })
     }
 
@@ -85,8 +87,8 @@ impl Sample {
     }
 
     fn flaw(&self) -> Option<Flaw> {
-        let Self { call, wire, ref schedules, ref peers, in_rank_order } = *self;
-        verify(&Case { call, wire, schedules, peers, in_rank_order }).err().map(|(flaw, _)| flaw)
+        let Self { call, wire, ref schedules, ref peers, depth, in_rank_order } = *self;
+        verify(&Case { call, wire, schedules, peers, depth, in_rank_order }).err().map(|(flaw, _)| flaw)
     }
 
     #[track_caller]
@@ -130,7 +132,7 @@ fn rejects_a_copy_from_the_wrong_rank() {
     let mut all_gather = Sample::new(Wire::Mapped, RANKS, |rank| {
         let input = |peer| if peer == rank { Input(0) } else { PeerInput { peer, chunk: 0 } };
         let steps = (0..RANKS).map(|peer| step(Combine, [input(peer)], [Output(peer)])).collect();
-        vec![Round { receives: others(rank), sends: others(rank), steps }]
+        vec![Round { receives: others(rank), sends: others(rank), steps, delay: 0 }]
     });
     all_gather.call.collective = Collective::AllGather;
     all_gather.shows(Flaw::Value, |s| s.rounds()[0].steps[1].sources = vec![Input(0)]);
@@ -242,4 +244,37 @@ fn rejects_links_that_are_missing_one_way_or_too_few() {
     sample.shows(Flaw::Unpaired, |s| s.rounds()[1].receives = vec![1]);
     sample.shows(Flaw::EarlyExit, |s| s.cut(0, 2));
     sample.shows(Flaw::Disconnected, |s| (0..2).for_each(|rank| s.cut(rank, 2)));
+}
+
+#[test]
+fn rejects_a_pipeline_that_lacks_slots_or_mixes_slices() {
+    let mut sample = Sample::exchange();
+    for schedule in &mut sample.schedules {
+        schedule.layout.scratch = 0;
+        schedule.pipeline();
+    }
+    sample.shows(Flaw::Deadlock, |s| s.depth = 1);
+    sample.shows(Flaw::Race, |s| s.rounds()[0].delay = 2);
+    sample.shows(Flaw::Race, |s| s.schedules.iter_mut().for_each(|schedule| schedule.layout.scratch = 1));
+
+    // Every rank sends twice, and rank 0 takes both messages of a slice before any of the next.
+    sample.depth = 8;
+    for Schedule { rounds, .. } in &mut sample.schedules {
+        let peers = rounds[0].sends.clone();
+        rounds[1].sends = peers.clone();
+        rounds.push(Round { receives: peers, delay: 2, ..Round::default() });
+    }
+    sample.shows(Flaw::Leftover, |s| s.rounds()[1..].iter_mut().for_each(|round| round.delay = 0));
+}
+
+#[test]
+fn rejects_an_outbox_that_is_empty_overwritten_or_out_of_step() {
+    let mut sample = Sample::exchange();
+    for (rank, Schedule { rounds, .. }) in sample.schedules.iter_mut().enumerate() {
+        rounds[0].steps[0].targets = vec![Outbox];
+        rounds[1].steps[0].sources = (0..RANKS).map(|peer| if peer == rank { Input(0) } else { PeerOutbox(peer) }).collect();
+    }
+    sample.shows(Flaw::Position, |s| s.rounds()[0].steps.clear());
+    sample.shows(Flaw::Position, |s| s.rounds()[0].steps[0].targets.push(Outbox));
+    sample.shows(Flaw::Wire, |s| s.rounds()[1].sends.push(1));
 }

@@ -6,13 +6,7 @@
 use std::collections::VecDeque;
 
 use super::{Case, Flaw, Verdict, require};
-use crate::schedule::{Round, Schedule};
-
-/// Slots in a FIFO. A round frees the slots that it reads only when it ends, so ranks that forward to
-/// each other need a second one.
-const DEPTH: usize = 2;
-/// Enough for a fast rank's slice to meet a slow rank's previous one.
-const SLICES: usize = 2;
+use crate::schedule::{Place, Round, Schedule, Wire};
 
 /// The rounds of one slice, each with its rank, in an order in which they can run.
 pub(super) type Order<'a> = Vec<(usize, &'a Round)>;
@@ -79,44 +73,65 @@ pub(super) fn between_barriers<'a>(case: &Case<'a>) -> Result<Order<'a>, (Flaw, 
 
 /// Runs consecutive slices, letting each rank get as far ahead as the FIFOs allow.
 ///
-/// FIFOs that end empty carry as many messages in as out in every slice, so no message passes from one
-/// slice to another, and what the steps of the first compute stands for all.
+/// Every message must be taken in the slice and in the order in which it was sent. So what the steps of the first
+/// slice compute stands for all.
 pub(super) fn run<'a>(case: &Case<'a>) -> Result<Order<'a>, (Flaw, usize)> {
-    let mut queued = Links::<usize>::new(case);
-    let mut rounds_run = vec![0; case.ranks()];
-    let mut order = Order::new();
+    // Enough to fill a pipeline, and for a fast rank's slice to meet a slow rank's previous one.
+    let delays = case.schedules.iter().flat_map(|schedule| &schedule.rounds).map(|round| round.delay);
+    let slices = 2 + 2 * delays.max().unwrap_or(0);
+    let mut left: Vec<_> = case.schedules.iter().map(|schedule| timeline(schedule, slices)).collect();
+    let mut queued = Links::<VecDeque<usize>>::new(case);
+    let (mut order, mut stray) = (Order::new(), None);
     let mut awake: VecDeque<_> = (0..case.ranks()).collect();
     let mut is_awake = vec![true; case.ranks()];
 
     while let Some(rank) = awake.pop_front() {
         is_awake[rank] = false;
-        let rounds = &case.schedules[rank].rounds;
-        while rounds_run[rank] < SLICES * rounds.len() {
-            let round = &rounds[rounds_run[rank] % rounds.len()];
-            if round.receives.iter().any(|&peer| *queued.get(peer, rank) == 0)
-                || round.sends.iter().any(|&peer| *queued.get(rank, peer) == DEPTH)
+        while let Some(&(slice, round)) = left[rank].front() {
+            // A round frees the slots that it reads only when it ends.
+            if round.receives.iter().any(|&peer| queued.get(peer, rank).is_empty())
+                || round.sends.iter().any(|&peer| queued.get(rank, peer).len() == case.depth)
             {
                 break;
             }
-            round.receives.iter().for_each(|&peer| *queued.get(peer, rank) -= 1);
-            round.sends.iter().for_each(|&peer| *queued.get(rank, peer) += 1);
+            for &peer in &round.receives {
+                stray = stray.or((queued.get(peer, rank).pop_front() != Some(slice)).then_some(peer));
+            }
+            round.sends.iter().for_each(|&peer| queued.get(rank, peer).push_back(slice));
             for &peer in round.receives.iter().chain(&round.sends) {
                 if !std::mem::replace(&mut is_awake[peer], true) {
                     awake.push_back(peer);
                 }
             }
-            if rounds_run[rank] < rounds.len() {
-                order.push((rank, round));
-            }
-            rounds_run[rank] += 1;
+            order.extend((slice == 0).then_some((rank, round)));
+            left[rank].pop_front();
         }
     }
 
+    case.each_rank(|rank| require(left[rank].is_empty(), Flaw::Deadlock))?;
     case.each_rank(|rank| {
-        require(rounds_run[rank] == SLICES * case.schedules[rank].rounds.len(), Flaw::Deadlock)
+        require(stray != Some(rank) && queued.by_sender[rank].iter().all(VecDeque::is_empty), Flaw::Leftover)
     })?;
-    case.each_rank(|rank| require(queued.by_sender[rank].iter().all(|&left| left == 0), Flaw::Leftover))?;
     Ok(order)
+}
+
+/// A rank's rounds in the order in which it runs them, each with its slice.
+fn timeline(schedule: &Schedule, slices: usize) -> VecDeque<(usize, &Round)> {
+    let at = |lead: usize| schedule.rounds.iter().filter_map(move |round| Some((lead.checked_sub(round.delay)?, round)));
+    (0..2 * slices).flat_map(at).filter(|&(slice, _)| slice < slices).collect()
+}
+
+/// Checks what overlapping slices and outboxes need: a slice keeps the order of its rounds and holds nothing in
+/// scratch, and a slot of an outbox is free when all FIFOs have room.
+pub(super) fn check_overlap(case: &Case) -> Verdict {
+    case.each_rank(|rank| {
+        let Schedule { layout, rounds } = &case.schedules[rank];
+        let overlaps = rounds.iter().any(|round| round.delay > 0);
+        require(rounds.is_sorted_by_key(|round| round.delay) && !(overlaps && layout.scratch > 0), Flaw::Race)?;
+        let has_outbox = rounds.iter().flat_map(|round| &round.steps).any(|step| step.targets.contains(&Place::Outbox));
+        let in_lockstep = rounds.iter().all(|round| [0, case.ranks() - 1].contains(&round.sends.len()));
+        require(!has_outbox || (in_lockstep && case.wire == Wire::Slots), Flaw::Wire)
+    })
 }
 
 /// Checks that every rank ends with word, direct or passed on, that every other has come.

@@ -72,10 +72,10 @@ impl Channel {
         address: u64,
         number: usize,
     ) -> io::Result<Self> {
-        let port_bytes = plan.geometry.port_bytes();
+        let port_bytes = plan.geometry(number).port_bytes();
         let (pages, region) = endpoint.allocate(2 * port_bytes + (CELLS as usize + 1) * HEADER_BYTES)?;
         let ports = [0, port_bytes].map(|offset| Port { pages: pages.clone(), offset });
-        let fifo = Fifo::new(ports[1].clone(), ports[0].clone(), plan.geometry);
+        let fifo = Fifo::new(ports[1].clone(), ports[0].clone(), plan.geometry(number));
         fifo.promise_flush(true);
         Ok(Self {
             peer,

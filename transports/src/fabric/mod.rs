@@ -44,8 +44,16 @@ pub struct Plan {
     pub key: u64,
     /// How many channels two ranks may have: at most 256.
     pub channels: usize,
-    /// That of every port.
-    pub geometry: Geometry,
+    /// The first so many channels are the collectives', and the others those of sends and receives.
+    pub lanes: usize,
+    /// The ports of those two kinds.
+    pub geometries: [Geometry; 2],
+}
+
+impl Plan {
+    fn geometry(&self, channel: usize) -> Geometry {
+        self.geometries[usize::from(channel >= self.lanes)]
+    }
 }
 
 /// What a fabric asks and tells its rank. It is called under the fabric's lock.

@@ -65,7 +65,8 @@ impl Switchboard {
             .address(peer, number)
             .ok_or_else(|| io::Error::other(format!("rank {peer} has no channel {number}")))?;
         // A receive that had to wait for room could wait for ever.
-        if NOTES + (index + 1) * self.plan.geometry.depth > room {
+        let numbers = self.indices.keys().map(|&(_, number)| number).chain([number]);
+        if NOTES + numbers.map(|number| self.plan.geometry(number).depth).sum::<usize>() > room {
             return Err(io::Error::other(format!(
                 "the provider takes {room} receives at once, too few for {} channels",
                 index + 1

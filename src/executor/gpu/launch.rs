@@ -1,0 +1,176 @@
+//! One kernel for all that a group has for the ranks of one GPU.
+//!
+//! Ranks of one communicator wait for each other, so each gets blocks of its own. Different communicators use the
+//! same blocks, one call after the other. Transfers get further blocks while the GPU has room for them, and
+//! otherwise follow the collectives.
+
+use std::ops::DerefMut;
+
+use super::calls::task;
+use super::layout::{FlaggedLaunch, Item};
+use super::list::{List, Sealed};
+use super::{Launcher, transfer};
+use crate::device::gpu::{Kernel, RawStream};
+use crate::error::Result;
+use crate::executor::plan::Plan;
+use crate::request::Request;
+use crate::schedule::Wire;
+
+/// One rank's part in a collective, a send or a receive.
+#[derive(Clone, Copy)]
+pub(crate) struct Part {
+    /// The index among the ranks of the launch.
+    pub rank: usize,
+    pub request: Request,
+    /// How many calls ago the rank made this very call in the same launch, buffers and all; or zero.
+    pub repeats: usize,
+}
+
+/// Where a launch goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub stream: RawStream,
+    /// The capture that the stream is in.
+    pub capture: Option<u64>,
+}
+
+impl Launcher {
+    /// Launches one collective.
+    ///
+    /// # Safety
+    /// As for [`launch`].
+    #[inline]
+    pub unsafe fn launch_one(&mut self, request: Request, stream: RawStream) -> Result<()> {
+        let target = Target { stream, capture: self.gpu.capture(stream)? };
+        // SAFETY: passed on from the caller.
+        unsafe { launch(&mut [self], &[Part { rank: 0, request, repeats: 0 }], &[], target) }
+    }
+}
+
+/// Launches `calls`, each rank's in their order, and `transfers`. Every rank has a part in one of them.
+///
+/// # Safety
+/// The requests have been checked, their routes added, and their buffers stay valid until they have run. No part
+/// writes what another touches, unless it repeats that one.
+#[inline]
+pub(crate) unsafe fn launch<L: DerefMut<Target = Launcher>>(
+    ranks: &mut [L],
+    calls: &[Part],
+    transfers: &[Part],
+    target: Target,
+) -> Result<()> {
+    let mut list = ranks[0].list.take().unwrap_or_else(List::new);
+    let outcome = launch_with(&mut list, ranks, calls, transfers, target);
+    ranks[0].list = Some(list);
+    outcome
+}
+
+#[inline]
+fn launch_with<L: DerefMut<Target = Launcher>>(
+    list: &mut List,
+    ranks: &mut [L],
+    calls: &[Part],
+    transfers: &[Part],
+    target @ Target { stream, capture }: Target,
+) -> Result<()> {
+    let alone = if let ([part], []) = (calls, transfers) {
+        Some((part, ranks[0].plan(&part.request.call)))
+    } else {
+        None
+    };
+    let (kernel, blocks, threads, sealed);
+    if let Some((part, plan)) = alone.filter(|(_, plan)| plan.choice.wire == Wire::Flagged) {
+        let launch = flagged(&ranks[0], &part.request, &plan, capture.is_none());
+        sealed = Sealed { argument_bytes: size_of_val(&launch), memory: None };
+        list.arguments.0[..sealed.argument_bytes / 8].copy_from_slice(bytemuck::cast_slice(&[launch]));
+        (kernel, blocks, threads) = (Kernel::Flagged, plan.cut.lanes as u32, launch.threads);
+    } else {
+        (kernel, blocks) = (Kernel::Collective, fill(list, ranks, calls, transfers)? as u32);
+        threads = ranks[0].gpu.max_threads(kernel);
+        let states = ranks.iter().filter(|_| capture.is_none()).map(|launcher| launcher.layout.state);
+        sealed = list.seal(&ranks[0].gpu, (blocks, threads), states)?;
+    }
+    for launcher in ranks.iter_mut() {
+        launcher.approach(target, blocks)?;
+    }
+    for Part { rank, request, .. } in calls.iter().chain(transfers) {
+        let Launcher { order, setting, .. } = &*ranks[*rank];
+        let ranges = request.ranges(setting.rank, setting.topology.ranks());
+        ranges.into_iter().for_each(|range| order.uses(range.start as u64..range.end as u64));
+    }
+    if let Some(memory) = sealed.memory {
+        ranks[0].order.keep(memory);
+    }
+    ranks[0].gpu.launch(kernel, blocks, threads, &list.arguments, sealed.argument_bytes, stream)?;
+    ranks.iter_mut().map(|launcher| launcher.order.after()).fold(Ok(()), Result::and)
+}
+
+#[inline]
+fn flagged(launcher: &Launcher, request: &Request, plan: &Plan, counted: bool) -> FlaggedLaunch {
+    let (task, program) = (task(request, plan), launcher.plans.get(plan));
+    // A warp for the links, and if possible a thread for each line of each rank.
+    let wanted = 32 + (launcher.setting.topology.ranks() << task.shift).next_multiple_of(32);
+    FlaggedLaunch {
+        threads: launcher.gpu.max_threads(Kernel::Flagged).min(wanted as u32),
+        counted: counted.into(),
+        rank: launcher.layout,
+        task,
+        outline: [program[0], program[1]],
+    }
+}
+
+/// Writes the items, and returns the blocks that they need.
+#[inline]
+fn fill<L: DerefMut<Target = Launcher>>(
+    list: &mut List,
+    ranks: &mut [L],
+    calls: &[Part],
+    transfers: &[Part],
+) -> Result<usize> {
+    list.clear();
+    let mut blocks = 0;
+    if let [launcher] = ranks {
+        if !calls.is_empty() {
+            let packed = launcher.pack_calls(list, calls, true)?;
+            blocks = packed.lanes;
+            list.at::<Item>(packed.place).blocks = blocks as u32;
+        }
+    } else {
+        blocks = fill_for_several(list, ranks, calls)?;
+    }
+    if transfers.is_empty() {
+        return Ok(blocks);
+    }
+    let (place, wanted) = transfer::pack(list, ranks, transfers);
+    let spare = ranks[0].setting.sizing.resident_blocks.saturating_sub(blocks);
+    let own = if spare > 0 { blocks..blocks + wanted.min(spare) } else { 0..wanted };
+    let item: &mut Item = list.at(place);
+    (item.first_block, item.blocks) = (own.start as u32, own.len() as u32);
+    Ok(blocks.max(own.end))
+}
+
+/// All items of one rank have the same blocks, so that each FIFO is one block's. Only one of them has an offer.
+fn fill_for_several<L: DerefMut<Target = Launcher>>(
+    list: &mut List,
+    ranks: &mut [L],
+    calls: &[Part],
+) -> Result<usize> {
+    let (mut lanes, mut has_offered, mut items) =
+        (vec![0; ranks.len()], vec![false; ranks.len()], Vec::new());
+    for parts in calls.chunk_by(|a, b| a.rank == b.rank) {
+        let rank = parts[0].rank;
+        let packed = ranks[rank].pack_calls(list, parts, !has_offered[rank])?;
+        lanes[rank] = packed.lanes.max(lanes[rank]);
+        has_offered[rank] |= packed.has_offer;
+        items.push((rank, packed.place));
+    }
+    let mut blocks = 0;
+    for (rank, place) in items {
+        let is_mate = |other: &usize| ranks[*other].setting.identity == ranks[rank].setting.identity;
+        let first: usize = (0..rank).filter(is_mate).map(|other| lanes[other]).sum();
+        let item: &mut Item = list.at(place);
+        (item.first_block, item.blocks) = (first as u32, lanes[rank] as u32);
+        blocks = blocks.max(first + lanes[rank]);
+    }
+    Ok(blocks)
+}
