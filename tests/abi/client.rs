@@ -22,12 +22,28 @@ fn every_scenario_holds_on_the_stand_in() {
 
 #[test]
 fn every_scenario_holds_on_a_real_gpu() {
-    let vendor = match Device::gpus().unwrap().first() {
-        Some(Device::Cuda(_)) => "cuda",
-        Some(_) => "hip",
-        None => return support::skip_without_gpu(),
-    };
-    every_scenario_holds(&[("CONVOKE_DEVICE", vendor.into())]);
+    let Some(vendor) = real_vendor() else { return };
+    every_scenario_holds(&[("CONVOKE_DEVICE", vendor)]);
+}
+
+/// The scenarios that also run with a process for each rank, on one host and as if on several.
+const FOR_PROCESSES: &[&str] = &["all_to_all_works_in_place", "uneven_blocks_may_overlap_in_any_way"];
+
+#[test]
+fn scenarios_hold_on_host_processes() {
+    hold_on_processes(&[]);
+}
+
+#[test]
+fn scenarios_hold_on_processes_of_the_stand_in() {
+    let Some(variables) = tools::stand_in_env() else { return };
+    hold_on_processes(&variables);
+}
+
+#[test]
+fn scenarios_hold_on_processes_of_a_real_gpu() {
+    let Some(vendor) = real_vendor() else { return };
+    hold_on_processes(&[("CONVOKE_DEVICE", vendor)]);
 }
 
 #[test]
@@ -85,6 +101,31 @@ fn the_log_follows_its_level_into_a_file_for_each_process() {
     assert!(unwritable.contains("INFO rank 1 of 2"), "{unwritable}");
 }
 
+fn real_vendor() -> Option<String> {
+    let vendor = |gpu: &Device| if matches!(gpu, Device::Cuda(_)) { "cuda" } else { "hip" }.into();
+    let found = Device::gpus().unwrap().first().map(vendor);
+    if found.is_none() {
+        support::skip_without_gpu();
+    }
+    found
+}
+
+fn hold_on_processes(variables: &[(&str, String)]) {
+    for name in FOR_PROCESSES {
+        for (apart, layout) in [("0", "3 ranks on 1 host"), ("1", "3 ranks on 3 hosts")] {
+            let Some(mut command) = scenario(name) else { return };
+            println!("{name}, {layout}");
+            command.envs(variables.to_vec()).env("STAND_IN_DEVICES", "3").env("RANKS_ARE_PROCESSES", "1");
+            command
+                .env("NCCL_SHM_DISABLE", apart)
+                .env("NCCL_P2P_DISABLE", apart)
+                .env("NCCL_SOCKET_IFNAME", "lo");
+            let log = Process::run(command.env("NCCL_DEBUG", "info")).success();
+            assert!(log.contains(layout), "{log}");
+        }
+    }
+}
+
 fn every_scenario_holds(variables: &[(&str, String)]) {
     let Some(client) = client() else { return };
     let names = Process::run(&mut Command::new(client)).success();
@@ -108,8 +149,10 @@ fn client() -> Option<&'static Path> {
     tools::program("cc")?;
     Some(CLIENT.get_or_init(|| {
         let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("abi-client");
-        let sources = ["calls", "device", "ending", "mistakes", "small_floats", "starting"]
-            .map(|name| format!("tests/abi/client/{name}.c"));
+        let files = fs::read_dir(tools::project_dir().join("tests/abi/client")).unwrap();
+        let names = files.map(|file| file.unwrap().path().display().to_string());
+        let sources: Vec<_> =
+            names.filter(|name| name.ends_with(".c") && !name.ends_with("/client.c")).collect();
         let flags: Vec<_> = sources
             .iter()
             .map(String::as_str)

@@ -80,11 +80,8 @@ impl Cases {
             for &kind in [Kind::REDUCTIONS, Kind::COPIES].concat().iter() {
                 let call = self.call(kind, bytes);
                 let count = if bytes < 4 { bytes } else { call.count + self.random.below(3) - 1 };
-                let may_be_in_place = kind != Kind::AllToAll;
                 calls.push(Call { count, in_place: false, ..call });
-                calls.extend(
-                    may_be_in_place.then(|| Call { in_place: true, ..self.call(kind, bytes * 5 / 4) }),
-                );
+                calls.push(Call { in_place: true, ..self.call(kind, bytes * 5 / 4) });
             }
         }
         self.add_some("sizes", calls);
@@ -226,7 +223,7 @@ impl Cases {
             data_type,
             op: if op.accepts(data_type) { op } else { Op::Sum },
             root: self.random.below(self.ranks),
-            in_place: !matches!(kind, Kind::AllToAll | Kind::Transfer { .. }) && self.random.one_in(2),
+            in_place: !matches!(kind, Kind::Transfer { .. }) && self.random.one_in(2),
             skewed: self.random.one_in(2),
             factor: None,
             biased: false,

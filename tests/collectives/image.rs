@@ -125,16 +125,18 @@ impl Placed {
             start..*end
         };
         let (inputs, outputs) = call.blocks(rank);
-        let (input, output) = if call.in_place {
-            let (whole, is_divided) = (take(inputs.max(outputs) * call.bytes()), inputs.max(outputs) > 1);
-            let part = |blocks| {
-                let start = whole.start + if is_divided && blocks == 1 { rank * call.bytes() } else { 0 };
-                start..start + blocks * call.bytes()
+        // Ranks need not agree on being in place.
+        let (input, output) =
+            if call.in_place && !(call.kind == Kind::AllToAll && Random::new((call.seed, rank)).one_in(4)) {
+                let (whole, is_divided) = (take(inputs.max(outputs) * call.bytes()), inputs.max(outputs) > 1);
+                let part = |blocks| {
+                    let start = whole.start + if is_divided && blocks == 1 { rank * call.bytes() } else { 0 };
+                    start..start + blocks * call.bytes()
+                };
+                (part(inputs), part(outputs))
+            } else {
+                (take(inputs * call.bytes()), take(outputs * call.bytes()))
             };
-            (part(inputs), part(outputs))
-        } else {
-            (take(inputs * call.bytes()), take(outputs * call.bytes()))
-        };
         let bias = take(if call.biased { call.bytes() } else { 0 });
         let scalar = take(if call.factor == Some(Factor::Address) { size } else { 0 });
         Self { call, input, output, bias, scalar, end: *end }

@@ -70,6 +70,10 @@ fn call_every_method<B: Buffer<i32> + BufferMut<i32>>(
         [1, 10, 100].map(|x| x * (rank as i32 + 1))
     );
     assert_eq!(
+        after(&mine, &|buffer| calls.all_to_all_in_place(buffer))?,
+        [1, 10, 100].map(|x| x * (rank as i32 + 1))
+    );
+    assert_eq!(
         after(&at_rank_1(&[0; 3]), &|output| calls.gather(&first, output, 1))?,
         at_rank_1(&[1, 10, 100])
     );
