@@ -10,8 +10,8 @@ use std::{env, fs};
 use convoke::{Communicator, DataType, Device, DeviceBuffer, Op, Request, Stream, Transport};
 
 use crate::fake_driver::FakeDriver;
-use crate::support::{Process, in_child, report, role, skip, this_test, tools, wait_until};
-use crate::{needs_code, warnings};
+use crate::support::{Process, in_child, in_processes, report, role, skip, this_test, tools, wait_until};
+use crate::{needs_code, warnings, workload};
 
 const CARDS: [Device; 2] = [Device::Hip(0), Device::Hip(1)];
 /// Where Debian 12 has HIP 5.2.3.
@@ -52,6 +52,33 @@ fn both_cards_take_our_code_and_fall_back_when_no_test_data_arrives() {
         assert_eq!(ranks[0].transports(), [Transport::SharedMemory]);
         warnings::expect(Some("test data from rank 1 did not reach rank 0"));
     });
+}
+
+#[test]
+fn collectives_are_right_between_the_cards() {
+    check_results(FakeDriver::with_kernels(), "0", Transport::PeerMemory);
+}
+
+#[test]
+fn collectives_are_right_through_the_host() {
+    check_results(FakeDriver::with_kernels(), "1", Transport::SharedMemory);
+}
+
+#[test]
+fn collectives_are_right_on_hip_5() {
+    check_results(FakeDriver::with_kernels().and_then(with_hip_5), "0", Transport::SharedMemory);
+}
+
+/// With the ranks as threads, then as processes.
+fn check_results(driver: Option<FakeDriver>, p2p_disable: &str, transport: Transport) {
+    let Some(driver) = driver else { return };
+    let prepare = |command: &mut Command| _ = driver.prepare(command).env("NCCL_P2P_DISABLE", p2p_disable);
+    let check = |ranks: &[Communicator]| {
+        assert_eq!(ranks[0].transports(), [transport]);
+        workload::run_all(ranks);
+    };
+    in_child(prepare, || check(&Communicator::threads(&CARDS).unwrap()));
+    in_processes(2, |_, command| prepare(command), |seat| check(&[seat.join(CARDS[seat.rank]).unwrap()]));
 }
 
 #[test]
