@@ -9,6 +9,7 @@ mod support;
 mod answers;
 mod code_objects;
 mod exit_race;
+mod exits;
 mod fake_driver;
 mod peer_access;
 mod queues;
