@@ -13,7 +13,7 @@ use libloading::os::unix::Library;
 
 use crate::thread_locals::ThreadLocals;
 use crate::word::{State, Word};
-use crate::{Refused, exiting_thread, proxy, warm_up};
+use crate::{Refused, caller, proxy, warm_up};
 
 pub(crate) static GATE: CachePadded<Word> = CachePadded::new(Word(AtomicU64::new(0)));
 
@@ -166,7 +166,7 @@ struct Call {
 impl Call {
     #[inline]
     fn enter(name: &'static str) -> Result<Self, Refused> {
-        exiting_thread::watch();
+        caller::note_call();
         GATE.enter().map_err(|state| match state {
             State::Forked => Refused::Forked,
             _ => Refused::Exiting,

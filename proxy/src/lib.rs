@@ -16,6 +16,7 @@
 //! This crate knows no device, socket or collective.
 
 mod barrier;
+mod caller;
 mod epoch;
 mod exiting_thread;
 pub mod fault;
@@ -32,6 +33,7 @@ mod word;
 use std::sync::atomic::AtomicU64;
 
 pub use barrier::{Drain, Stuck, on_drain, shutdown};
+pub use caller::is_live_caller;
 pub use epoch::{Epoch, Refused};
 pub use exiting_thread::on_exiting_thread;
 pub use fd::Fd;

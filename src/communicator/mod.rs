@@ -128,6 +128,19 @@ impl Communicator {
 
     /// Waits until this rank's calls so far have ended, on whichever streams.
     pub fn synchronize(&self) -> Result<()> {
+        // Every release comes through here, from destructors and exit handlers too.
+        let is_ours = !self.rank.epoch.is_inherited();
+        if self.device() != Device::Host && is_ours && !convoke_proxy::is_live_caller() {
+            let (rank, (report, outcome)) = (Arc::clone(&self.rank), crossbeam_channel::bounded(1));
+            // Exit fails every rank, which ends this proxy's wait: it needs no waking.
+            let drain = move |_: &_| drop(report.send(rank.drain()));
+            if let Ok(proxy) = convoke_proxy::spawn("convoke-drain", || (), drain) {
+                proxy.join();
+            }
+            if let Ok(outcome) = outcome.try_recv() {
+                return outcome;
+            }
+        }
         self.rank.drain()
     }
 
@@ -153,7 +166,7 @@ impl Drop for Communicator {
             self.abort();
         }
         // A failure has been reported by now to whoever asked.
-        let _ = self.rank.drain();
+        let _ = self.synchronize();
         // SAFETY: this is the field's last use.
         unsafe { ManuallyDrop::drop(&mut self.rank) };
     }

@@ -7,7 +7,7 @@ use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 use std::{env, fs, process, ptr, thread};
 
-use convoke_proxy::{Epoch, Lookup, Refused, on_exiting_thread, shutdown, spawn, warm_up};
+use convoke_proxy::{Epoch, Lookup, Refused, is_live_caller, on_exiting_thread, shutdown, spawn, warm_up};
 
 use crate::runtime::{Runtime, SLOW, STUCK};
 use crate::{Ending, STATUS, in_child, listen, say, sleeper};
@@ -25,6 +25,7 @@ tests![
     the_exiting_threads_listener_runs_once_ahead_of_the_programs_handlers,
     a_thread_that_never_used_the_gate_runs_the_listener_ahead_of_the_barrier,
     a_reset_gives_a_library_the_thread_locals_of_a_new_thread,
+    a_caller_is_live_from_its_first_call_until_its_thread_locals_end,
     exit_may_come_from_a_proxy,
     exit_may_come_from_inside_a_call,
     panics_in_proxies_calls_and_listeners_do_not_hold_up_exit,
@@ -178,6 +179,25 @@ fn a_reset_gives_a_library_the_thread_locals_of_a_new_thread() {
         });
     });
     ending.said(&["71", "82", "71", "torn down"]).promptly();
+}
+
+fn a_caller_is_live_from_its_first_call_until_its_thread_locals_end() {
+    struct Older;
+    impl Drop for Older {
+        fn drop(&mut self) {
+            say(&format!("at the end: {}", is_live_caller()));
+        }
+    }
+    thread_local!(static OLDER: Older = const { Older });
+    let ending = in_child(&[], || {
+        let runtime = Runtime::warm();
+        on_another_thread(move || {
+            OLDER.with(|_| say(&format!("before: {}", is_live_caller())));
+            runtime.free(Duration::ZERO).unwrap();
+            say(&format!("after: {}", is_live_caller()));
+        });
+    });
+    ending.said(&["before: false", "after: true", "at the end: false", "torn down"]).promptly();
 }
 
 fn exit_may_come_from_a_proxy() {
