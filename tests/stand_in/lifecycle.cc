@@ -121,6 +121,8 @@ hipError_t serve(const char* function, Kind kind, const std::function<void()>& b
   } catch (const std::bad_alloc&) {
     outcome = hipErrorOutOfMemory;
   }
+  if (outcome == hipErrorContextIsDestroyed && settings().has_hip(7, 0) && strcmp(function, "hipModuleLaunchKernel"))
+    fatal("%s got a stream that does not exist, on which HIP 7 faults", function);
   if (outcome != hipSuccess && outcome != hipErrorNotReady) last_error = outcome;
   if (outcome == hipSuccess && kind != Kind::Inert && !settings().has_hip(7, 0)) last_error = hipSuccess;
   calls_in_flight--;

@@ -128,9 +128,9 @@ HIP_API hipError_t hipModuleLaunchKernel(void* function_handle, unsigned grid_x,
     auto stream = stream_of(stream_handle);
     require(function->device == current_device(), hipErrorInvalidDevice);
     require(stream->device == current_device(), hipErrorInvalidHandle);
-    bool is_hip_5 = settings().is_hip_5();
-    require(grid_x && block_x, is_hip_5 ? hipErrorInvalidValue : hipErrorInvalidConfiguration);
-    require(block_x <= kMaxThreads, is_hip_5 ? hipErrorInvalidConfiguration : hipErrorInvalidValue);
+    bool is_hip_6 = settings().hip_version == 6;
+    require(grid_x && block_x, is_hip_6 ? hipErrorInvalidConfiguration : hipErrorInvalidValue);
+    require(block_x <= kMaxThreads, is_hip_6 ? hipErrorInvalidValue : hipErrorInvalidConfiguration);
     if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes)
       fatal("only launches in one dimension, without dynamic shared memory, are implemented");
     auto launch = std::make_shared<NumberedLaunch>(

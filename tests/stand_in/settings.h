@@ -27,7 +27,8 @@
 //                                  before 6.0     no attribute IsLargeBar; IPC takes the flag 0, not 1
 //                                  before 6.2     an executable graph holds no user objects
 //                                  before 7.0     no uncached host memory; a call that succeeds
-//                                                 clears the last error
+//                                                 clears the last error; a stream that does not
+//                                                 exist is an error, where later it is fatal
 //                                  before 7.1     no stream ids; a destroy waits for the stream's work,
 //                                                 and its handle never comes again
 //                                  before 7.2     the links into gfx1200 and gfx1201 are stale
