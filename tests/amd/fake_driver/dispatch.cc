@@ -13,6 +13,8 @@
 #include "blocks.cc"
 #include "fiber.cc"
 
+extern "C" char* fake_driver_host_address(char* address);
+
 namespace stand_in {
 
 void check_load(const void*, size_t) {}
@@ -57,9 +59,11 @@ bool imitate_hip_5(const std::string& name, const void* arguments) {
     auto [starts, pattern, pattern_units, offset, patterns] = *static_cast<const Fill*>(arguments);
     int shift = std::find_if(starts, starts + 4, [](char* start) { return start; }) - starts;
     char* start = starts[shift] + (offset << shift);
+    pattern = fake_driver_host_address(pattern);
     return fill(start, start + (patterns * pattern_units << shift), pattern, pattern_units << shift), true;
   }
   auto [source, target, from, to, size, detail] = *static_cast<const Copy*>(arguments);
+  source = fake_driver_host_address(source), target = fake_driver_host_address(target);
   // The detail is the unit here. Below it is 8 for a copy of bytes, or else what is left after the whole words.
   if (name == "__amd_rocclr_copyBufferAligned") return memmove(target + to * detail, source + from * detail, size * detail);
   size_t bytes = detail == 8 ? size : (size - 1) * 4 + detail;
