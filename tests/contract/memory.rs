@@ -23,6 +23,8 @@ at_both_sites!(
     a_destroy_waits_for_no_other_work,
     a_graph_from_before_a_suspend_replays_after_the_resume,
     a_suspend_gives_memory_back,
+    a_send_outlasts_a_suspend,
+    a_replay_during_a_suspend_is_an_error,
 );
 
 /// A server keeps one captured communicator, and makes and ends another for each update of its weights.
@@ -107,22 +109,23 @@ fn a_destroy_waits_for_no_other_work(site: Site) {
     });
 }
 
-/// A real free waits for the program's own kernels, for as long as they take.
+/// A real free waits for the program's own kernels, for as long as they take. As under NCCL, its caller waits too.
 #[test]
 fn a_free_that_does_not_return_holds_up_no_call() {
     Site::StandIn.job(2).with("STAND_IN_HANG", "hipFree").run(|me| {
         let (comm, data) = (me.join(), me.filled(0, COUNT));
-        allocate_and_free();
+        let free = thread::spawn(allocate_and_free);
         for _ in 0..5 {
             check_sum(me, comm, data, || comm.sum(data, data, COUNT, me.stream));
             thread::sleep(A_WHILE);
         }
+        assert!(!free.is_finished(), "nothing was freed");
     });
 }
 
 /// vLLM's sleep mode.
 fn a_graph_from_before_a_suspend_replays_after_the_resume(site: Site) {
-    for job in [site.job(2), site.job(2).across_hosts()] {
+    for job in [site.job(2), site.job(2).threads(2), site.job(2).across_hosts()] {
         job.run(|me| {
             let (comm, peer, large) = (me.join(), 1 - me.rank, 1 << 19);
             let [small, input, between, output] =
@@ -164,6 +167,33 @@ fn a_suspend_gives_memory_back(site: Site) {
         me.meet();
         ncclCommSuspend(comm, SUSPEND_MEM).ok();
         expect_memory_within(before - suspendable);
+    });
+}
+
+fn a_send_outlasts_a_suspend(site: Site) {
+    site.job(2).run(|me| {
+        let (comm, data) = (me.join(), me.filled(7 * me.rank as u32, 4));
+        if me.rank == 1 {
+            comm.send(data, 4, 0, me.stream);
+        }
+        ncclCommSuspend(comm, SUSPEND_MEM).ok();
+        ncclCommResume(comm).ok();
+        if me.rank == 0 {
+            comm.receive(data, 4, 1, me.stream);
+        }
+        expect(comm, me.stream, data, 4, 7);
+    });
+}
+
+fn a_replay_during_a_suspend_is_an_error(site: Site) {
+    site.job(1).run(|me| {
+        let (comm, [input, output]) = (me.join(), [3, 0].map(|value| me.filled(value, COUNT)));
+        let graph = me.capture(|| comm.sum(input, output, COUNT, me.stream));
+        ncclCommSuspend(comm, SUSPEND_MEM).ok();
+        me.stream.replay(&graph);
+        assert_eq!(me.stream.read(output, 1), [0]);
+        assert_eq!(ncclCommResume(comm), Code::INVALID_USAGE);
+        assert!(comm.failure().unwrap().contains("replayed while the rank was suspended"));
     });
 }
 

@@ -106,6 +106,7 @@ fn last_error() -> String {
 }
 
 impl Code {
+    pub const INVALID_USAGE: Self = Self(5);
     pub const IN_PROGRESS: Self = Self(7);
 
     #[track_caller]

@@ -13,8 +13,10 @@ use parking_lot::Mutex;
 
 use super::{Gpu, activity, driver_proxy, mapping, pool};
 
-/// Up to so many bytes, and so many objects, are kept rather than make a caller wait for the GPU.
+/// Up to so many bytes, and so many objects, are kept rather than make a caller wait for the GPU; but no more
+/// than this share of the GPU's free memory.
 const SPARE_BYTES: usize = 256 << 20;
+const SPARE_SHARE: u64 = 8;
 const SPARE_OBJECTS: usize = 128;
 
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
@@ -66,7 +68,10 @@ impl Gpu {
     /// Frees dropped memory if there is much of it. False if something was in the way.
     pub(super) fn free_excess(&self) -> bool {
         let sizes = [pool::sizes(), mapping::unused_sizes()].concat();
-        (sizes.len() <= SPARE_OBJECTS && sizes.iter().sum::<usize>() <= SPARE_BYTES)
+        let spare =
+            || self.memory().map_or(0, |memory| SPARE_BYTES.min((memory.free / SPARE_SHARE) as usize));
+        sizes.is_empty()
+            || (sizes.len() <= SPARE_OBJECTS && sizes.iter().sum::<usize>() <= spare())
             || free_all(Occasion::Spare)
     }
 }

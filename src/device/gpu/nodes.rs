@@ -105,8 +105,8 @@ impl Frontier<'_> {
     /// for good, if the runtime cannot tell. The runtime drops it, so its `Drop` must not call the driver.
     pub fn attach<T: Send + Sync>(&self, value: Arc<T>) -> Result<()> {
         unsafe extern "C" fn release<T>(value: *mut c_void) {
-            // SAFETY: this is the reference that `attach` gave up, and a runtime calls a destructor once.
             convoke_proxy::callback("a graph's destructor", || {
+                // SAFETY: this is the reference that `attach` gave up, and a runtime calls a destructor once.
                 drop(unsafe { Arc::<T>::from_raw(value.cast()) })
             });
         }
