@@ -104,7 +104,7 @@ impl Session {
     }
 
     fn run(mut self, mut report: Option<Report<'_>>, launcher: Option<&str>) -> Result<Run> {
-        let mut run = self.begin(report.as_mut(), launcher).map_err(|cause| self.fail(cause))?;
+        let mut run = self.begin(report.as_mut(), launcher)?;
         let threads = self.communicators.len() / self.options.ranks_per_thread;
         let spawn = |thread| {
             let (session, mut run) = (self.clone(), Run::clone(&run));
@@ -120,7 +120,9 @@ impl Session {
     fn begin(&mut self, report: Option<&mut Report<'_>>, launcher: Option<&str>) -> Result<Run> {
         let first = &self.communicators[0];
         let cases = self.options.count_cases(self.benchmark, first.ranks());
-        let census = Census::take(&self.communicators, &self.options.programme(cases))?;
+        let census = Census::take(&self.communicators, &self.options.programme(cases));
+        let census = census.map_err(|cause| self.fail(cause))?;
+        // Every rank finds these faults by itself. A report to its peers could overtake their own finding.
         census.check_programmes()?;
         if let Pick::One(root) = self.options.root
             && root >= first.ranks()
@@ -147,7 +149,9 @@ impl Session {
         let transports = first.transports().iter().map(ToString::to_string).collect();
         let run = Run::new(self.benchmark.name(), &self.options, census.into_placements(), transports);
         if let Some(report) = report {
-            report.begin(&table::header(&run, &self.options, launcher, &notes), cases)?;
+            report
+                .begin(&table::header(&run, &self.options, launcher, &notes), cases)
+                .map_err(|cause| self.fail(cause))?;
         }
         Ok(run)
     }

@@ -115,7 +115,9 @@ fn the_flags_that_count_lead_to_that_many_calls() {
         ("", LAUNCHES, false),
         ("-n 50", LAUNCHES, true),
         ("-w 50", LAUNCHES, true),
-        ("-m 25", LAUNCHES, true),
+        // A group is one launch, unless its calls are in place: then each reads what the one before has written.
+        ("-m 25", LAUNCHES, false),
+        ("-m 50", LAUNCHES, true),
         ("-c 50", LAUNCHES, true),
         ("-n 50 -z 0", "hipStreamSynchronize:200", false),
         ("-n 50 -z 1", "hipStreamSynchronize:200", true),
