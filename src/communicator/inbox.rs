@@ -33,7 +33,9 @@ pub(super) fn borrow(
     let receipt = parcel.fd.map(|file| gpu.receipt(&file)).transpose()?;
     Ok(match handle {
         Ok(Some(handle)) => gpu.import(&handle, receipt).map(Arc::new).map_err(|error| error.to_string()),
-        Ok(None) => Ok(parcel.object.and_then(|object| object.downcast().ok()).ok_or_else(|| unreadable(peer))?),
+        Ok(None) => {
+            Ok(parcel.object.and_then(|object| object.downcast().ok()).ok_or_else(|| unreadable(peer))?)
+        }
         Err(why) => Err(why),
     })
 }

@@ -122,12 +122,13 @@ impl<'a> Neighbours<'a> {
 
     /// Pages that `peers` can be given, near the GPU at `bus_id`.
     fn map(&self, bytes: usize, peers: &[usize], bus_id: Option<&str>) -> Result<Shareable> {
-        let (pages, file) = match (peers.iter().all(|&peer| self.member.peers()[peer].same_process), bus_id) {
-            (true, Some(bus_id)) => host_pages(bytes, bus_id).map(|pages| (pages, None)),
-            (true, None) => Segment::private(bytes).map(|pages| (Arc::new(pages), None)),
-            (false, _) => Segment::shared(bytes).map(|(pages, file)| (Arc::new(pages), Some(file))),
-        }
-        .map_err(|cause| Error::system(format_args!("map {bytes} bytes of shared memory"), cause))?;
+        let (pages, file) =
+            match (peers.iter().all(|&peer| self.member.peers()[peer].same_process), bus_id) {
+                (true, Some(bus_id)) => host_pages(bytes, bus_id).map(|pages| (pages, None)),
+                (true, None) => Segment::private(bytes).map(|pages| (Arc::new(pages), None)),
+                (false, _) => Segment::shared(bytes).map(|(pages, file)| (Arc::new(pages), Some(file))),
+            }
+            .map_err(|cause| Error::system(format_args!("map {bytes} bytes of shared memory"), cause))?;
         bus_id.inspect(|bus_id| pages.place_near(bus_id));
         Ok((pages, file))
     }

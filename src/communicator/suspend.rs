@@ -51,7 +51,9 @@ impl Rank {
         let inbox = self.launcher().map_or(Ok(None), |launcher| launcher.lock().reload());
         let refusals = turn.all_gather(&inbox.as_ref().err().map(Error::to_string))?;
         let inbox = inbox?;
-        if let Some((rank, why)) = refusals.iter().enumerate().find_map(|(rank, why)| Some((rank, why.as_ref()?))) {
+        if let Some((rank, why)) =
+            refusals.iter().enumerate().find_map(|(rank, why)| Some((rank, why.as_ref()?)))
+        {
             return Err(error!(Device, "rank {rank} cannot resume: {why}"));
         }
         self.share_inbox(&turn, inbox).map_err(|error| self.health().fail(error))?;
@@ -95,7 +97,8 @@ impl Rank {
             let neighbours = Neighbours::new(&self.member, &self.setting.topology, self.setting.sizing);
             let take = |peer, handle, parcel| {
                 let theirs = inbox::borrow(own.gpu(), peer, handle, parcel)?;
-                let theirs = theirs.map_err(|why| error!(Device, "cannot map the memory of rank {peer}: {why}"))?;
+                let theirs =
+                    theirs.map_err(|why| error!(Device, "cannot map the memory of rank {peer}: {why}"))?;
                 inboxes.insert(peer, theirs);
                 Ok(())
             };

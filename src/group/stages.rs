@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::mem::take;
+use std::ops::Range;
 
 use super::footprint::Footprint;
 use super::gpu::lock;
@@ -28,13 +29,16 @@ pub(super) struct Collective {
     pub transfers: Vec<Part>,
 }
 
+/// A rank's index, and the ranges of a request's buffers.
+type RankBuffers = (usize, [Range<usize>; 4]);
+
 pub(super) struct Stages<'a> {
     ranks: &'a [&'a Rank],
     done: Vec<Stage>,
     open: Stage,
     footprint: Footprint,
     /// The open stage's calls by rank and buffers, each with its number among that rank's.
-    numbers: HashMap<(usize, [std::ops::Range<usize>; 4]), (Request, usize)>,
+    numbers: HashMap<RankBuffers, (Request, usize)>,
     counts: Vec<usize>,
     /// The user's sends and receives, until they get a stage. Of them, `made` come before the call at hand.
     waiting: Vec<Part>,

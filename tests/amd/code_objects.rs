@@ -8,8 +8,7 @@ use std::process::Command;
 use crate::code_dir;
 use crate::support::{Process, skip, tools};
 
-const KERNELS: [&str; 5] =
-    ["convoke_flagged", "convoke_collective", "convoke_transfer", "convoke_wait", "convoke_probe"];
+const KERNELS: [&str; 4] = ["convoke_flagged", "convoke_collective", "convoke_wait", "convoke_probe"];
 /// Every runtime gives a queue this much scratch for each thread without fuss.
 const MOST_SCRATCH: usize = 256;
 
@@ -123,7 +122,10 @@ fn check(family: &Family) {
             println!("  {kernel}");
             let code = instructions(&listing, kernel);
             let code: Vec<_> = code.iter().map(String::as_str).collect();
-            check_acquires(family, &code);
+            match kernel {
+                "convoke_flagged" | "convoke_collective" => check_polls(family, &code),
+                _ => check_acquires(family, &code),
+            }
             check_updates(&code);
             if name(&object).starts_with("gfx125") {
                 check_cache_controls(&code);
@@ -156,6 +158,22 @@ fn check_needs(family: &Family, headers: &str, listing: &str) {
 fn check_acquires(family: &Family, code: &[&str]) {
     let acquire = [&[family.load], family.acquire].concat();
     assert!(code.windows(acquire.len()).any(|window| window == acquire), "no {acquire:?}");
+}
+
+/// Headers and lines cross a link 16 bytes at a time, and a poll invalidates no cache until it has found its flag.
+fn check_polls(family: &Family, code: &[&str]) {
+    let widened = |narrow: &str| narrow.replace("dwordx2", "dwordx4").replace("b64", "b128");
+    assert!(code.contains(&&*widened(family.store)), "no store of 16 bytes");
+    let (wait, invalidation) = family.acquire.split_first().unwrap();
+    assert!(code.windows(invalidation.len()).any(|window| window == invalidation), "no {invalidation:?}");
+
+    let polls: Vec<_> = (0..code.len()).filter(|&at| code[at] == widened(family.load)).collect();
+    assert!(!polls.is_empty(), "no poll of 16 bytes");
+    for at in polls {
+        let before_test =
+            code[at..].split(|instruction| instruction.starts_with("s_cbranch")).next().unwrap();
+        assert!(before_test.contains(wait) && !before_test.contains(&invalidation[0]), "{before_test:?}");
+    }
 }
 
 fn check_releases(family: &Family, code: &[&str], has_slots: bool) {

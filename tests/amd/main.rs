@@ -14,6 +14,7 @@ mod fake_driver;
 mod peer_access;
 mod queues;
 mod real_hip;
+mod traffic;
 mod warnings;
 mod workload;
 

@@ -2,12 +2,14 @@
 // it faults. Also says how long it takes.
 #include <unistd.h>
 
+#include <atomic>
 #include <utility>
 #include <vector>
 
 #include "access.h"
 #include "backlog.h"
 #include "memory.h"
+#include "runtime.h"
 #include "settings.h"
 
 namespace stand_in {
@@ -23,6 +25,13 @@ struct Window {
 
 // What the accesses of this thread's blocks have taken.
 thread_local uint64_t picoseconds;
+
+// Bytes, by whether they are the host's or a peer's, stored or loaded, and 16 at a time or fewer.
+std::atomic<long> traffic[2][2][2];
+
+void count_traffic(const Window& window, bool is_store, size_t len) {
+  if (!window.is_own && settings().counts_traffic) traffic[!window.region.is_on_card()][is_store][len == 16] += len;
+}
 
 [[noreturn]] void fault(const void* address, size_t len, const char* why) {
   const Launch& launch = current_launch();
@@ -78,12 +87,14 @@ void spend_bandwidth(const Window& window, size_t len) {
 // Polls are free, since their number differs from run to run.
 void check_load(const void* address, size_t len) {
   const Window& window = window_at(address, len);
+  count_traffic(window, false, len);
   if (len > sizeof(uint64_t)) spend_bandwidth(window, len);
 }
 
 bool store_lands(const void* address, size_t len, const void* value) {
   note_progress();
   const Window& window = window_at(address, len);
+  count_traffic(window, true, len);
   if (len > sizeof(uint64_t)) spend_bandwidth(window, len);
   // A single word is a flag, and is charged with the wait for its answer.
   if (len == sizeof(uint64_t)) picoseconds += 2 * window.speed.latency_ns * 1000;
@@ -94,6 +105,10 @@ bool store_lands(const void* address, size_t len, const void* value) {
 
 void check_update(const void* address, size_t len) {
   if (!window_at(address, len).is_own) fault(address, len, "an atomic update needs the device's own memory");
+}
+
+HIP_API long stand_in_take_traffic(bool is_hosts, bool is_store, bool is_wide) {
+  return traffic[is_hosts][is_store][is_wide].exchange(0);
 }
 
 unsigned long long nanoseconds() {

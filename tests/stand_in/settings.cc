@@ -143,6 +143,7 @@ Settings read_settings() {
   read.peer_speed = read_speed("STAND_IN_PEER_SPEED", read.is_xgmi ? "1500,100000" : "1500,20000");
   read.host_speed = read_speed("STAND_IN_HOST_SPEED", "2500,20000");
   read.interrupt = number("STAND_IN_INTERRUPT", "0", 0, INT_MAX);
+  read.counts_traffic = number("STAND_IN_TRAFFIC", "0", 0, 1);
   read.multiprocessors = number("STAND_IN_MULTIPROCESSORS", "8", 1, 512);
   read.memory = number("STAND_IN_MEMORY", "4294967296", 0, LONG_MAX);
   read.hardware_queues = number("GPU_MAX_HW_QUEUES", "4", 1, 128);

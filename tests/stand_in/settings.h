@@ -37,6 +37,7 @@
 //   STAND_IN_HOST_SPEED=         Unset, they are the library's nominal figures.
 //   STAND_IN_OWN_SPEED=
 //   STAND_IN_INTERRUPT=N         The clock of every Nth kernel of a device loses 2 ms.
+//   STAND_IN_TRAFFIC=1           Counts the bytes that kernels move to and from peers and the host.
 //   STAND_IN_MULTIPROCESSORS=8   Those of each card.
 //   STAND_IN_MEMORY=4294967296   The bytes that a process may allocate on each card.
 //   GPU_MAX_HW_QUEUES=4          Hardware queues per device, priority and process. Further streams
@@ -99,6 +100,7 @@ struct Settings {
   int hip_version, hip_minor;
   Speed own_speed, peer_speed, host_speed;
   long interrupt;
+  bool counts_traffic;
   int multiprocessors;
   size_t memory;
   size_t hardware_queues;

@@ -58,13 +58,13 @@ fn a_result_enters_each_island_once() {
 
 #[test]
 fn flagged_lines_serve_longer_on_a_link_with_more_latency_or_bandwidth() {
-    let flagged_sizes = |kind, latency_ns, megabytes_per_second| {
+    let longest = |kind, latency_ns, megabytes_per_second| {
         let topology = meshed(4, Speed { latency_ns, megabytes_per_second }, |_, _| kind);
-        (0..30).filter(|bits| choose(&topology, &call(AllGather, 1 << bits)).wire == Wire::Flagged).count()
+        (1..).take_while(|size| choose(&topology, &call(AllGather, size * 256)).wire == Wire::Flagged).count()
     };
-    let plain = flagged_sizes(PciePeer, 1000, 10_000);
-    assert_eq!([flagged_sizes(PciePeer, 2000, 10_000), flagged_sizes(PciePeer, 1000, 20_000)], [plain + 1; 2]);
-    assert!(flagged_sizes(HostMemory, 1000, 10_000) < plain);
+    let plain = longest(PciePeer, 1000, 10_000);
+    assert!(longest(PciePeer, 2000, 10_000) > plain && longest(PciePeer, 1000, 20_000) > plain);
+    assert!((1..plain).contains(&longest(HostMemory, 1000, 10_000)));
 }
 
 #[test]

@@ -35,7 +35,9 @@ impl Links {
     /// Makes `path` something that a kernel can use.
     pub fn open(&mut self, peer: usize, path: Path, geometry: Geometry) -> Result<Link> {
         let (mine, theirs, flush) = match path {
-            Path::Device { mine, theirs, flush } => (self.hold(self.rank, mine), self.hold(peer, theirs), flush),
+            Path::Device { mine, theirs, flush } => {
+                (self.hold(self.rank, mine), self.hold(peer, theirs), flush)
+            }
             Path::Shared { mine, theirs } => (self.pin_port(&mine)?, self.pin_port(&theirs)?, None),
             Path::Socket { sender, receiver } => {
                 let pages = host_pages(2 * geometry.port_bytes(), &self.gpu.info().identity.bus_id)

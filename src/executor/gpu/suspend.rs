@@ -52,7 +52,8 @@ impl Launcher {
 
     /// A new inbox with the old one's contents, if the rank had one, and the ranks that write to it.
     pub fn reload(&self) -> Result<Option<(Arc<Memory>, Vec<usize>)>> {
-        let Some(Offloaded { contents, ranges }) = self.offloaded.as_ref().filter(|old| !old.ranges.is_empty())
+        let Some(Offloaded { contents, ranges }) =
+            self.offloaded.as_ref().filter(|old| !old.ranges.is_empty())
         else {
             return Ok(None);
         };
@@ -69,7 +70,8 @@ impl Launcher {
         if u64::from_ne_bytes(closed) != SUSPENDED {
             return Err(error!(
                 InvalidUsage,
-                "a graph of rank {} was replayed while the rank was suspended, and did nothing", self.setting.rank
+                "a graph of rank {} was replayed while the rank was suspended, and did nothing",
+                self.setting.rank
             ));
         }
 
@@ -80,7 +82,8 @@ impl Launcher {
             _ => address,
         };
         for link in table.iter_mut().filter(|link| ranges.contains_key(&link.peer.into())) {
-            (link.mine, link.theirs) = (moved(self.setting.rank, link.mine), moved(link.peer.into(), link.theirs));
+            (link.mine, link.theirs) =
+                (moved(self.setting.rank, link.mine), moved(link.peer.into(), link.theirs));
         }
         self.state.write(STATE_BYTES, bytemuck::cast_slice(&table))?;
         (self.links.inboxes, self.offloaded) = (inboxes, None);

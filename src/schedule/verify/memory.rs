@@ -139,9 +139,11 @@ impl<'a> Machine<'a> {
             Place::Bias(chunk) if self.case.call.biased && chunk < memory.output.len() => {
                 Ok(Value::Bias { rank, chunk })
             }
-            Place::Fifo { peer, position } => {
-                message(&mut self.incoming, peer)?.positions.get_mut(position).and_then(Option::take).ok_or(Flaw::Position)
-            }
+            Place::Fifo { peer, position } => message(&mut self.incoming, peer)?
+                .positions
+                .get_mut(position)
+                .and_then(Option::take)
+                .ok_or(Flaw::Position),
             Place::PeerOutbox(peer) => message(&mut self.incoming, peer)?.copy.take().ok_or(Flaw::Position),
             _ => Err(Flaw::Place),
         }

@@ -272,7 +272,8 @@ fn rejects_an_outbox_that_is_empty_overwritten_or_out_of_step() {
     let mut sample = Sample::exchange();
     for (rank, Schedule { rounds, .. }) in sample.schedules.iter_mut().enumerate() {
         rounds[0].steps[0].targets = vec![Outbox];
-        rounds[1].steps[0].sources = (0..RANKS).map(|peer| if peer == rank { Input(0) } else { PeerOutbox(peer) }).collect();
+        rounds[1].steps[0].sources =
+            (0..RANKS).map(|peer| if peer == rank { Input(0) } else { PeerOutbox(peer) }).collect();
     }
     sample.shows(Flaw::Position, |s| s.rounds()[0].steps.clear());
     sample.shows(Flaw::Position, |s| s.rounds()[0].steps[0].targets.push(Outbox));

@@ -117,7 +117,9 @@ pub(super) fn run<'a>(case: &Case<'a>) -> Result<Order<'a>, (Flaw, usize)> {
 
 /// A rank's rounds in the order in which it runs them, each with its slice.
 fn timeline(schedule: &Schedule, slices: usize) -> VecDeque<(usize, &Round)> {
-    let at = |lead: usize| schedule.rounds.iter().filter_map(move |round| Some((lead.checked_sub(round.delay)?, round)));
+    let at = |lead: usize| {
+        schedule.rounds.iter().filter_map(move |round| Some((lead.checked_sub(round.delay)?, round)))
+    };
     (0..2 * slices).flat_map(at).filter(|&(slice, _)| slice < slices).collect()
 }
 
@@ -127,8 +129,12 @@ pub(super) fn check_overlap(case: &Case) -> Verdict {
     case.each_rank(|rank| {
         let Schedule { layout, rounds } = &case.schedules[rank];
         let overlaps = rounds.iter().any(|round| round.delay > 0);
-        require(rounds.is_sorted_by_key(|round| round.delay) && !(overlaps && layout.scratch > 0), Flaw::Race)?;
-        let has_outbox = rounds.iter().flat_map(|round| &round.steps).any(|step| step.targets.contains(&Place::Outbox));
+        require(
+            rounds.is_sorted_by_key(|round| round.delay) && !(overlaps && layout.scratch > 0),
+            Flaw::Race,
+        )?;
+        let has_outbox =
+            rounds.iter().flat_map(|round| &round.steps).any(|step| step.targets.contains(&Place::Outbox));
         let in_lockstep = rounds.iter().all(|round| [0, case.ranks() - 1].contains(&round.sends.len()));
         require(!has_outbox || (in_lockstep && case.wire == Wire::Slots), Flaw::Wire)
     })
