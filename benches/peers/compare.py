@@ -2,6 +2,7 @@
 """Times convoke beside a peer, and prints the speed-ups. Needs nvcc for NCCL, and mpicc for MPI.
 
     compare.py nccl /path/to/libnccl.so.2 --ranks 4 --calls broadcast,all_to_all --type bf16
+    compare.py nccl /path/to/libnccl.so.2 --ranks 4 --pcie
     compare.py mpi --ranks 2 --test-hosts --json results
 
 With --json, each library and call gets a file that `convoke plot` draws.
@@ -49,6 +50,7 @@ def parse() -> argparse.Namespace:
     nccl.add_argument("--offset", type=int, default=0, help="elements by which buffers are misaligned")
     nccl.add_argument("--in-place", action="store_true")
     nccl.add_argument("--blocks", type=int, help="for each rank; 128 in all unless given")
+    nccl.add_argument("--pcie", action="store_true", help="no peer access: all bytes go through host memory")
     nccl.add_argument("--launched", action="store_true", help="time calls one by one, not from a graph")
     nccl.set_defaults(measure=beside_nccl)
     mpi = peers.add_parser("mpi", parents=[common], help="processes on host memory")
@@ -65,9 +67,10 @@ def existing(text: str) -> Path:
 
 def beside_nccl(options: argparse.Namespace, timer: Path) -> dict[str, Times]:
     run(["nvcc", "-O2", "-std=c++20", "-arch=native", HERE / "gpu_timing.cu", "-o", timer, "-ldl"])
-    sizes = ",".join(map(str, options.sizes or [1 << bits for bits in range(10, 30, 2)]))
+    usual_sizes = [1 << bits for bits in range(10, 28 if options.pcie else 30, 2)]
+    sizes = ",".join(map(str, options.sizes or usual_sizes))
     words = [f"{name}={getattr(options, name)}" for name in ("ranks", "calls", "type", "offset")]
-    words += [f"sizes={sizes}", f"in_place={options.in_place:d}"]
+    words += [f"sizes={sizes}", f"in_place={options.in_place:d}", f"peer_access={not options.pcie:d}"]
     blocks = str(options.blocks or 128 // options.ranks)
     # All but the first let NCCL's ranks share a GPU.
     shared = {"NCCL_MAX_CTAS": blocks, "NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
@@ -76,13 +79,13 @@ def beside_nccl(options: argparse.Namespace, timer: Path) -> dict[str, Times]:
     def measure(library: Path, **variables: str) -> Times:
         return column(run([timer, library, *words], shared | variables), 0 if options.launched else 1)
 
-    # Neither way is NCCL's best at every size.
-    chosen, widest = measure(options.peer), measure(options.peer, NCCL_MIN_CTAS=blocks)
-    return {
-        "convoke": measure(options.library),
-        "convoke on slots": measure(options.library, CONVOKE_ZERO_COPY="0"),
-        "NCCL": {case: min(time, widest[case]) for case, time in chosen.items()},
-    }
+    ours = {"convoke": measure(options.library)}
+    if not options.pcie:
+        ours["convoke on slots"] = measure(options.library, CONVOKE_ZERO_COPY="0")
+    # No setting is NCCL's best at every size. Over PCIe, its users give it fewer blocks.
+    tunings = [{"NCCL_MAX_CTAS": "2"}, {"NCCL_MAX_CTAS": "4"}] if options.pcie else [{"NCCL_MIN_CTAS": blocks}]
+    runs = [measure(options.peer, **tuning) for tuning in [{}, *tunings]]
+    return ours | {"NCCL": {case: min(times[case] for times in runs) for case in runs[0]}}
 
 
 def beside_mpi(options: argparse.Namespace, timer: Path) -> dict[str, Times]:

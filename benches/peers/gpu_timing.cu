@@ -2,15 +2,17 @@
 // A thread per rank; rank r is on GPU r modulo their number. compare.py builds and runs it.
 //
 //   gpu_timing LIBRARY [ranks=2] [calls=all_reduce,all_gather] [sizes=1024,65536] [type=f32|bf16|f16]
-//              [offset=ELEMENTS] [in_place=1] [windows=1]
+//              [offset=ELEMENTS] [in_place=1] [windows=1] [peer_access=0]
 //
 // A size is that of the largest buffer, in bytes. With `windows`, buffers come from ncclMemAlloc and are
 // registered, which is NCCL's fastest mode. Each row has the call, the size, and microseconds per call
 // when launched one by one and when replayed from a graph: the median of five repeats.
+// With `peer_access=0`, ranks talk through host memory, and so over PCIe even if they share a GPU.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 #include <dlfcn.h>
+#include <link.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,6 +20,7 @@
 #include <chrono>
 #include <cstdio>
 #include <map>
+#include <span>
 #include <sstream>
 #include <string>
 #include <thread>
@@ -102,7 +105,7 @@ double now_us() { return std::chrono::duration<double, std::micro>(std::chrono::
 
 std::map<std::string, std::string> options = {
     {"ranks", "2"}, {"calls", "all_reduce,all_gather,reduce_scatter"}, {"sizes", "1024,16384,262144,4194304,67108864,536870912"},
-    {"type", "f32"}, {"offset", "0"}, {"in_place", "0"}, {"windows", "0"}};
+    {"type", "f32"}, {"offset", "0"}, {"in_place", "0"}, {"windows", "0"}, {"peer_access", "1"}};
 
 size_t number(const char* option) { return std::stoull(options.at(option)); }
 
@@ -152,7 +155,7 @@ class Rank {
     if (number("in_place") && call == kAllGather) it.input = it.output + own;
     else if (number("in_place")) it.output = it.input + (call == kReduceScatter ? own : 0);
 
-    int calls = bytes <= 4 << 20 ? 100 : 10;
+    int calls = number("peer_access") ? (bytes <= 4 << 20 ? 100 : 10) : std::clamp<int>((32 << 20) / bytes, 2, 50);
     auto launch = [&] { for (int i = 0; i < calls; i++) it.enqueue(comm_, stream_); };
     double launched = timed(it, launch) / calls;
     cudaGraph_t graph;
@@ -207,6 +210,26 @@ class Rank {
   unsigned *wrong_, seed_ = 1;
 };
 
+// NCCL ignores NCCL_P2P_DISABLE between ranks of one GPU. So its transport for peer access is made to decline. That
+// transport is a writable struct, which starts with its name and the function that says whether it can connect.
+void turn_off_peer_access() {
+  setenv("NCCL_P2P_DISABLE", "1", 1);
+  if (dlsym(library, "convokeBarrier")) return;
+  struct Transport { char name[8]; int (*can_connect)(int*); };
+  link_map* map;
+  MUST(dlinfo(library, RTLD_DI_LINKMAP, &map));
+  auto* file = (const Elf64_Ehdr*)map->l_addr;
+  std::vector<Transport*> found;
+  for (auto& segment : std::span((const Elf64_Phdr*)(map->l_addr + file->e_phoff), file->e_phnum)) {
+    if (segment.p_type != PT_LOAD || !(segment.p_flags & PF_W)) continue;
+    for (size_t at = segment.p_vaddr & ~size_t(7); at + sizeof(Transport) <= segment.p_vaddr + segment.p_filesz; at += 8)
+      if (auto* transport = (Transport*)(map->l_addr + at); std::string_view(transport->name, 8) == std::string_view("P2P\0\0\0\0", 8))
+        found.push_back(transport);
+  }
+  MUST(found.size() != 1);
+  found[0]->can_connect = [](int* answer) { return *answer = 0; };
+}
+
 int main(int argc, char** argv) {
   if (argc < 2) return fprintf(stderr, "usage: gpu_timing LIBRARY [OPTION=VALUE ...]\n"), 2;
   for (std::string word : std::vector<std::string>(argv + 2, argv + argc)) {
@@ -217,6 +240,7 @@ int main(int argc, char** argv) {
   // Ranks that share a GPU wait for each other in kernels, so each needs a hardware queue.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   if (!(library = dlopen(argv[1], RTLD_NOW))) return fprintf(stderr, "%s\n", dlerror()), 1;
+  if (!number("peer_access")) turn_off_peer_access();
   MUST(cudaFree(nullptr));
   UniqueId id;
   NCCL(ncclGetUniqueId, &id);
