@@ -74,7 +74,8 @@ ncclResult_t convokeRequestWait(convokeRequest_t request);
 /* A peer's death is like its departure: an error only for the calls that need that peer. */
 #define CONVOKE_DEFER_DEATHS 1
 /* Calls have no deadline but convokeCommExpire. A send or a receive counts as waiting for its peer only as
- * convokeCommAwait says: until then it draws no warning, and the peer may leave. */
+ * convokeCommAwait says: until then it draws no warning, and the peer may leave. On a GPU, that goes for the sends
+ * and receives within a collective too. */
 #define CONVOKE_CALLER_WAITS 2
 
 /* Replaces this rank's policy, which is 0 in every new communicator. It does not wait for a non-blocking

@@ -103,6 +103,9 @@ pub(crate) type Descriptor = [u64; 2];
 /// In the second word of a descriptor that is for reports alone: it has no sequence number.
 const UNNUMBERED: u64 = 1 << 56;
 
+/// In the second word of a wait record's descriptor: the send or receive is part of a collective.
+pub(crate) const IN_COLLECTIVE: u64 = 1 << 57;
+
 /// In a shape, the two FNUZ types follow the two OCP types, which are the last of [`DataType::ALL`].
 const FNUZ_OFFSET: usize = 2;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::call::{Call, Collective, Descriptor};
+use crate::call::{Call, Collective, Descriptor, IN_COLLECTIVE};
 
 /// The default suits NCCL's clients, which expect a watchdog to tell them of any trouble.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +28,7 @@ impl Waiters {
     pub fn need(&self, peer: usize, call: Descriptor, alone: bool) -> bool {
         let has_waiter = |peer| self.0.get(&peer).is_some_and(|&count| count > 0);
         Call::from_descriptor(call).is_none_or(|(_, call)| call.collective != Collective::Transfer)
+            || call[1] & IN_COLLECTIVE != 0
             || has_waiter(Some(peer))
             || alone && has_waiter(None)
     }

@@ -285,6 +285,15 @@ fn a_receive_counts_only_while_somebody_waits_for_it() {
 }
 
 #[test]
+fn a_collectives_own_receive_always_counts() {
+    let mut job = Job::new(1, 3, None).with(CALLER_WAITS);
+    let [count, word] = receive();
+    job.wait(0, 1, [count, word | crate::call::IN_COLLECTIVE]);
+    job.ranks[1].judge.leave(Departure::Exited);
+    job.run(200).assert_failed(ErrorKind::Remote, &["rank 1", "exited"]);
+}
+
+#[test]
 fn a_receive_from_any_rank_fails_once_all_have_gone() {
     let mut job = Job::new(1, 3, None).with(CALLER_WAITS);
     job.wait(0, 1, receive());

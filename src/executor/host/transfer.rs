@@ -74,8 +74,16 @@ impl Transfers {
         if self.busy.is_empty() {
             return Ok(());
         }
-        for &route in &self.busy {
-            self.queues[route.index()].iter_mut().try_for_each(|queue| queue.advance(route, due, turn))?;
+        let first = turn.watch.blocked_so_far();
+        for internal in [true, false] {
+            for &route in self.busy.iter().filter(|route| route.internal == internal) {
+                self.queues[route.index()]
+                    .iter_mut()
+                    .try_for_each(|queue| queue.advance(route, due, turn))?;
+            }
+            if internal {
+                turn.watch.mark_in_collective(first);
+            }
         }
         self.busy.retain(|route| self.queues[route.index()].iter().any(|queue| !queue.parts.is_empty()));
         Ok(())

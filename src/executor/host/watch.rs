@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::call::Descriptor;
+use crate::call::{Descriptor, IN_COLLECTIVE};
 use crate::control::Health;
 use crate::error::Result;
 use crate::executor::reported::Reported;
@@ -48,6 +48,15 @@ impl Watch {
             self.blocked.push((peer, call));
         }
         ready
+    }
+
+    pub fn blocked_so_far(&self) -> usize {
+        self.blocked.len()
+    }
+
+    /// Marks the current turn's waits, from the `first` on, as those of a collective's own sends and receives.
+    pub fn mark_in_collective(&mut self, first: usize) {
+        self.blocked[first..].iter_mut().for_each(|(_, call)| call[1] |= IN_COLLECTIVE);
     }
 
     /// Fails unless the descriptor that `peer` sent is ours.
