@@ -83,7 +83,9 @@ def beside_nccl(options: argparse.Namespace, timer: Path) -> dict[str, Times]:
     if not options.pcie:
         ours["convoke on slots"] = measure(options.library, CONVOKE_ZERO_COPY="0")
     # No setting is NCCL's best at every size. Over PCIe, its users give it fewer blocks.
-    tunings = [{"NCCL_MAX_CTAS": "2"}, {"NCCL_MAX_CTAS": "4"}] if options.pcie else [{"NCCL_MIN_CTAS": blocks}]
+    tunings = (
+        [{"NCCL_MAX_CTAS": "2"}, {"NCCL_MAX_CTAS": "4"}] if options.pcie else [{"NCCL_MIN_CTAS": blocks}]
+    )
     runs = [measure(options.peer, **tuning) for tuning in [{}, *tunings]]
     return ours | {"NCCL": {case: min(times[case] for times in runs) for case in runs[0]}}
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -60,6 +61,22 @@ def test_a_dead_rank_is_named(job):
     job.tell(job.rank)
     with pytest.raises(convoke.Error, match=r"rank 1 .*died"):
         world.barrier()
+
+
+@on_ranks(3)
+def test_a_rank_that_ends_with_os_exit_fails_only_calls_that_need_it(job):
+    world = job.join()
+    if job.rank == 2:
+        world.send(7, 0)
+        os._exit(0)
+    time.sleep(0.3)
+    assert world.exchange(job.rank, to=1 - job.rank, source=1 - job.rank) == 1 - job.rank
+    if job.rank == 0:
+        assert world.receive(np.array(0), 2) == 7
+        job.hear()
+        with pytest.raises(convoke.Error, match=r"rank 2 .*died"):
+            world.receive(np.array(0), 2)
+    job.tell()
 
 
 @on_ranks(2)

@@ -5,30 +5,17 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
 import typing
 from importlib.metadata import files, version
 from pathlib import Path
 
 import pytest
-from ranks import DEADLINE
+from programs import COMMAND, TORCHRUN, run
 
 import convoke
 import convoke.torch
 
 HERE = Path(__file__).parent
-COMMAND = Path(sysconfig.get_path("scripts"), "convoke")
-
-
-@pytest.fixture(autouse=True)
-def _own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def library():
@@ -99,10 +86,4 @@ def test_the_manuals_examples_run(index, tmp_path):
     manual = (HERE.parents[1] / "docs/python.md").read_text()
     script = tmp_path / "example.py"
     script.write_text(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[index])
-    launch = [
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    assert run(sys.executable, "-m", "torch.distributed.run", *launch, script).count("[1. 1. 1.]") == 2
+    assert run(*TORCHRUN, script).count("[1. 1. 1.]") == 2

@@ -185,14 +185,52 @@ def test_a_batch_of_large_sends_and_receives_reaches_every_rank_and_oneself(job)
     same(received, torch.stack([values(rank, 300_000) + job.rank for rank in range(3)]))
 
 
+@in_group(3)
+def test_sparse_tensors_are_summed(job):
+    everyone = [values(rank, 6, 4) * (values(rank + 3, 6, 1) < 2 * rank) for rank in range(3)]
+    for sparse_dimensions in (1, 2):
+        tensor = everyone[job.rank].to_sparse(sparse_dimensions)
+        dist.all_reduce(tensor, async_op=True)
+        dist.all_reduce(tensor)
+        same(tensor.to_dense(), 3 * sum(everyone))
+    with pytest.raises(dist.DistBackendError, match=r"ranks disagree: .*shape \[\d\]"):
+        dist.all_reduce(torch.ones(2 + job.rank).to_sparse())
+
+
 @in_group(2)
-def test_tags_out_of_order_are_an_error_and_not_the_wrong_tensor(job):
-    if job.rank == 0:
-        dist.send(torch.ones(2), 1, tag=7)
-    else:
-        with pytest.raises(dist.DistBackendError, match="rank 0 sent tag 7 where tag 8 was expected"):
-            dist.recv(torch.ones(2), 0, tag=8)
-    dist.barrier()
+def test_the_groups_methods_have_their_short_forms(job):
+    group, mine, root = dist.group.WORLD, torch.tensor([1.0 + job.rank]), job.rank == 1
+    one, two, three = (torch.tensor([number]) for number in (1.0, 2.0, 3.0))
+
+    def check(work, gives, expected):
+        work.wait()
+        same(gives, expected)
+
+    check(group.allreduce(out := mine.clone()), out, three)
+    check(group.allreduce([out := mine.clone()], ReduceOp.MAX), out, two)
+    check(group.allreduce(out := mine.clone(), op=ReduceOp.MIN), out, one)
+    check(group.broadcast(out := mine.clone(), 1), out, two)
+    check(group.reduce(out := mine.clone(), root=1), out, three if root else one)
+    check(group.allgather(out := list(torch.zeros(2, 1)), mine), out, [one, two])
+    out = list(torch.zeros(2, 1)) if root else []
+    check(group.gather(out, mine, 1), out, [one, two] if root else [])
+    check(group.scatter(out := torch.zeros(1), [one, two] if root else [], 1), out, mine)
+    check(group.reduce_scatter(out := torch.zeros(1), [one, two]), out, 2 * mine)
+    check(group.alltoall_base(out := torch.zeros(2), mine.repeat(2), [], []), out, torch.cat([one, two]))
+    group.barrier().wait()
+
+
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="it needs a real GPU")
+@in_group(2)
+def test_tensors_on_a_gpu_go_through_host_memory_in_their_streams_order(job):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.zeros(1000, device="cuda")
+        torch.cuda._sleep(100_000_000)
+        tensor += 1 + job.rank
+        dist.all_reduce(tensor, async_op=True)
+        dist.all_gather(gathered := list(torch.empty(2, 1000, device="cuda")), tensor)
+        (dist.recv if job.rank else dist.send)(message := tensor + job.rank, 1 - job.rank)
+        same(torch.stack([*gathered, message]).cpu(), torch.full((3, 1000), 3.0))
 
 
 @in_group(2)
@@ -208,9 +246,7 @@ def test_a_refused_argument_says_why_and_leaves_the_group_usable(job):
         (ValueError, "input has 4 elements.* 8", lambda: dist.all_gather([eight, eight], four)),
         (ValueError, "list has 1 tensors", lambda: dist.all_gather([four], four)),
         (ValueError, "split 4 rows", lambda: dist.all_to_all_single(eight, four, [4, 4], [4, 4])),
-        (ValueError, "CPU tensors", lambda: dist.all_reduce(four.to("meta"))),
-        (ValueError, "dense tensors", lambda: dist.all_reduce(four.to_sparse())),
-        (ValueError, "give src", lambda: dist.recv(four)),
+        (ValueError, "only with SUM", lambda: dist.all_reduce(four.to_sparse(), ReduceOp.MAX)),
         (dist.DistBackendError, "both halves", lambda: dist.irecv(four, job.rank).wait()),
     ]:
         with pytest.raises(kind, match=text):

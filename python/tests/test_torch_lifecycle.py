@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-from datetime import timedelta
 
 import pytest
 import torch
@@ -94,41 +93,6 @@ def test_subgroups_run_side_by_side(job):
     dist.barrier()
 
 
-@in_group(2, timeout=timedelta(seconds=4))
-def test_the_groups_time_out_names_the_rank_that_did_not_come(job):
-    if job.rank == 0:
-        with pytest.raises(dist.DistBackendError, match=r"rank 1 has not arrived after 4 s \(timeout=\)"):
-            dist.all_reduce(torch.ones(1))
-        job.tell()
-    job.hear()
-
-
-@on_ranks(2)
-def test_the_librarys_variable_replaces_the_default_time_out(job):
-    os.environ["CONVOKE_TIMEOUT"] = "4"
-    if job.rank == 0:
-        with pytest.raises(dist.DistBackendError, match=r"(?s)rank 1 .*CONVOKE_TIMEOUT"):
-            join(job)
-
-
-@in_group(2)
-def test_a_wait_that_times_out_can_be_taken_up_again(job):
-    if job.rank == 0:
-        hasty = dist.distributed_c10d.BarrierOptions()
-        hasty.timeout = timedelta(seconds=0.05)
-        with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.05 s"):
-            dist.group.WORLD.barrier(hasty).wait()
-        work = dist.all_reduce(torch.ones(1), async_op=True)
-        with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.02 s"):
-            work.wait(timedelta(seconds=0.02))
-        job.tell()
-        same(work.result(), [torch.tensor([2.0])])
-    else:
-        job.hear()
-        dist.barrier()
-        dist.all_reduce(torch.ones(1))
-
-
 @in_group(3, exits={2: -signal.SIGKILL})
 def test_a_dead_rank_is_named_by_waits_and_by_futures(job):
     pair = dist.new_group([1, 2])
@@ -147,6 +111,20 @@ def test_a_dead_rank_is_named_by_waits_and_by_futures(job):
         with pytest.raises(dist.DistBackendError, match=r"group \[1, 2\]: rank 1 .*died"):
             dist.barrier(pair)
     dist.destroy_process_group()
+
+
+@in_group(2)
+def test_ctrl_c_ends_a_blocking_call_and_the_peer_hears_of_it(job):
+    if job.rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            dist.all_reduce(torch.ones(1))
+        job.tell()
+    else:
+        job.hear()
+        with pytest.raises(dist.DistBackendError, match=r"rank 0 .*aborted"):
+            dist.recv(torch.ones(1), 0)
 
 
 @in_group(2)
@@ -180,7 +158,8 @@ def test_destroy_during_an_exception_waits_for_no_peer(job):
             raise KeyError
         except KeyError:
             dist.destroy_process_group()
-        assert "aborted" in str(work.exception())
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            work.wait()
         job.tell()
     job.hear()
 

@@ -2,13 +2,14 @@
 
 import os
 import signal
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import checkpoint
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -45,7 +46,7 @@ def ddp(model):
 
 def ddp_with_a_python_hook(model):
     model = DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True)
-    model.register_comm_hook(None, allreduce_hook)
+    model.register_comm_hook(None, default_hooks.allreduce_hook)
     return model
 
 
@@ -64,6 +65,53 @@ def hybrid_fsdp(model):
 def test_training_on_shares_of_a_batch_matches_training_on_the_whole(job, spread):
     shared = train(spread(classifier()), slice(job.rank, None, job.ranks))
     torch.testing.assert_close(shared, train(classifier(), slice(None)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
+@in_group(2)
+def test_ddps_built_in_hooks_average_the_gradients(job, hook):
+    model = ddp(nn.Linear(4, 1))
+    model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook))
+    for late in range(2):
+        model.zero_grad()
+        loss = model(torch.full((4,), 1.0 + job.rank)).sum()
+        time.sleep(0.1 * (job.rank == late))
+        loss.backward()
+        same(model.module.weight.grad, torch.full((1, 4), 1.5))
+
+
+@in_group(2)
+def test_sparse_gradients_are_averaged(job):
+    model = ddp(nn.Embedding(4, 1, sparse=True))
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.tensor([job.rank, 3])).sum().backward()
+        same(model.module.weight.grad.to_dense(), torch.tensor([[0.5], [0.5], [0], [1]]))
+
+
+@in_group(2)
+def test_power_sgd_with_several_buckets_gives_all_ranks_the_same_gradients(job):
+    model = DistributedDataParallel(
+        nn.Sequential(*[nn.Linear(256, 256) for _ in range(8)]), bucket_cap_mb=0.25
+    )
+    model.register_comm_hook(powerSGD_hook.PowerSGDState(None, 1, 2), powerSGD_hook.powerSGD_hook)
+    for _ in range(15):
+        model.zero_grad()
+        model(torch.randn(64, 256) + job.rank).sum().backward()
+        mine = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+        dist.all_gather(both := [torch.empty_like(mine) for _ in range(2)], mine)
+        same(*both)
+
+
+@in_group(2)
+def test_many_calls_may_come_between_a_joins_forward_and_backward_pass(job):
+    model = ddp(nn.Linear(4, 1))
+    with model.join(divide_by_initial_world_size=False):
+        loss = model(torch.full((4,), 1.0 + job.rank)).sum()
+        for _ in range(300):
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+        loss.backward()
+    same(model.module.weight.grad, torch.full((1, 4), 1.5))
 
 
 @pytest.mark.parametrize("divides_by_all", [True, False])
@@ -103,9 +151,12 @@ def test_distributed_tensors_change_their_placement(job):
         same(product.full_tensor(), left @ right)
 
 
+@pytest.mark.parametrize("hook", [None, dist.BuiltinCommHookType.FP16_COMPRESS])
 @in_group(2, exits={1: -signal.SIGKILL})
-def test_a_backward_pass_names_the_rank_that_died(job):
+def test_a_backward_pass_names_the_rank_that_died(job, hook):
     model = ddp(classifier())
+    if hook is not None:
+        model._register_builtin_comm_hook(hook)
     loss = model(torch.arange(50)).sum()
     dist.barrier()
     if job.rank == 1:

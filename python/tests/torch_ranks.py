@@ -2,16 +2,21 @@
 
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
 
 import convoke.torch  # noqa: F401
 
+HAS_BACKENDS = torch.__version__ >= "2.14"
+on_backend = pytest.mark.skipif(not HAS_BACKENDS, reason="it is about PyTorch 2.14 and later")
+on_adapter = pytest.mark.skipif(HAS_BACKENDS, reason="it is about PyTorch 2.13 and earlier")
 
-def join(job, **options):
+
+def join(job, backend="convoke", **options):
     store = dist.FileStore(f"{job.folder}/store")
-    dist.init_process_group("convoke", store=store, rank=job.rank, world_size=job.ranks, **options)
+    dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.ranks, **options)
 
 
 def in_group(ranks, *, exits=None, **options):
@@ -36,3 +41,9 @@ def values(rank, *shape, dtype=torch.float32):
 
 def same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def rank_0_first(job):
+    """Holds the other ranks back until rank 0 has called `job.tell()`, which keeps its calls open."""
+    if job.rank:
+        job.hear()

@@ -38,12 +38,6 @@ class Batch:
         """What is left to do once the calls have succeeded."""
         self.only_receives = False
 
-    def extend(self, other: "Batch") -> None:
-        self.calls += other.calls
-        self.held += other.held
-        self.finishers += other.finishers
-        self.only_receives &= other.only_receives
-
     def all_reduce(self, source: Buffer, target: Buffer) -> None:
         _agree("output", target, source.elements, source)
         self._add(library.ncclAllReduce, source, target, *source.contents, source.encoding.op)

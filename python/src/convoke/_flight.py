@@ -101,11 +101,3 @@ class Flight:
 
 def in_flight() -> list[Flight]:
     return list(_in_flight)
-
-
-def land_ended(*, thorough: bool) -> None:
-    """Lands the flights that have ended with nobody waiting: all, or those before the first that has not."""
-    if _in_flight:
-        for flight in in_flight():
-            if not flight.ends_within(0) and not thorough:
-                break

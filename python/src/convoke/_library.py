@@ -9,6 +9,10 @@ _PATH = Path(__file__).parent / "convoke" / "libconvoke.so"
 _INVALID_ARGUMENT = 4
 IN_PROGRESS = 7
 
+# The flags of convokeCommSetPolicy.
+DEFER_DEATHS = 1
+CALLER_WAITS = 2
+
 
 class Error(RuntimeError):
     """A communicator has failed or ended. The text names the cause, and the rank at fault as ``rank N``."""
@@ -38,7 +42,10 @@ _ON = (_HANDLE, c_void_p)
 _PARAMETERS: dict[str, tuple[type, ...]] = {
     "convokeAllGatherv": (_BUFFER, _BUFFER, _SIZES, c_int, *_ON),
     "convokeBarrier": _ON,
+    "convokeCommAwait": (_HANDLE, c_int, c_int),
+    "convokeCommExpire": (_HANDLE, c_uint64),
     "convokeCommInitRank": (POINTER(_HANDLE), c_int, Id, c_int, c_char_p, c_uint64, POINTER(_Config)),
+    "convokeCommSetPolicy": (_HANDLE, c_int),
     "convokeGetLaunch": (POINTER(c_int), POINTER(c_int), POINTER(c_int), POINTER(Id)),
     "convokeGroupEndWithin": (POINTER(_HANDLE), c_uint64),
     "convokeMain": (c_char_p, c_size_t, POINTER(c_int)),

@@ -6,16 +6,18 @@ import atexit
 import operator
 import time
 import weakref
+from collections.abc import Callable
 from ctypes import c_int, c_void_p, sizeof
 from math import ceil
 
 from ._batch import Batch, check_rank
-from ._flight import SLICE, Flight, in_flight, land_ended
-from ._library import IN_PROGRESS, NON_BLOCKING, Error, Id, check, failure, library
+from ._flight import SLICE, Flight, in_flight
+from ._library import DEFER_DEATHS, IN_PROGRESS, NON_BLOCKING, Error, Id, check, failure, library
 
-# Seconds between two looks at a start-up.
+# The fewest seconds between two looks at a start-up.
 _LOOK = 0.002
-_CENTURY = 3.2e9
+CENTURY = 3.2e9
+"""The longest timeout, in seconds."""
 
 
 def unique_id() -> bytes:
@@ -31,7 +33,17 @@ def unique_id() -> bytes:
 class Rank:
     """A rank that has joined. The library checks every handle, so any thread may end it at any time."""
 
-    def __init__(self, id: bytes, index: int, ranks: int, timeout: float | None) -> None:
+    def __init__(
+        self,
+        id: bytes,
+        index: int,
+        ranks: int,
+        timeout: float | None,
+        *,
+        policy: int = 0,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
+        """``meanwhile`` is called again and again until all ranks have joined."""
         if len(id) != sizeof(Id):
             raise ValueError(
                 f"an id has {sizeof(Id)} bytes, as unique_id() gives it, and this one has {len(id)}"
@@ -48,7 +60,8 @@ class Rank:
         # At exit the library itself says goodbye to the peers.
         self._destroy.atexit = False  # type: ignore[misc]
         try:
-            self._join(Id.from_buffer_copy(id), ceil(1000 * min(timeout or 0, _CENTURY)))
+            milliseconds = ceil(1000 * min(timeout or 0, CENTURY))
+            self._join(Id.from_buffer_copy(id), milliseconds, policy, meanwhile)
         except BaseException:
             self.abort()
             raise
@@ -68,39 +81,44 @@ class Rank:
         except BaseException:
             self.abort()
             raise
-        land_ended(thorough=True)
         if flight.error is not None:
             raise flight.error
 
-    def start(self, batch: Batch) -> Flight:
-        """Starts the calls, which go on in the background."""
-        land_ended(thorough=False)
+    def start(self, batch: Batch, patience: float) -> Flight:
+        """Starts the calls, which go on in the background once ``patience`` has passed."""
         flight = Flight(self, batch)
-        flight.launch(0)
-        # A failure is for whoever waits, but a refused argument is the caller's own mistake.
-        if isinstance(flight.error, ValueError):
-            raise flight.error
+        flight.launch(patience)
         return flight
+
+    def note_waiter(self, peer: int | None, begins: bool) -> None:
+        """Says that a wait for a send or a receive with ``peer``, or with any rank, begins or ends."""
+        if not self._ended:
+            library.convokeCommAwait(self.handle, -1 if peer is None else peer, begins)
+
+    def expire(self, seconds: float) -> None:
+        """Has the communicator fail soon, with a report of who is late."""
+        if not self._ended:
+            library.convokeCommExpire(self.handle, round(1000 * seconds))
 
     def failure(self, code: int) -> Exception:
         """What a result code from one of this rank's calls stands for."""
         if self._ended:
-            return Error(f"rank {self.index} was {self._ended}")
+            return self.ending()
         error = failure(code, self.handle)
         if self._timed and isinstance(error, Error):
             return Error(str(error).replace("(CONVOKE_TIMEOUT)", "(timeout=)"))
         return error
 
-    def is_busy(self) -> bool:
-        """Whether any call is still open."""
-        return not all(flight.ends_within(0) for flight in self._flights())
+    def ending(self) -> Error:
+        """The error for calls on a rank that has been closed or aborted."""
+        return Error(f"rank {self.index} was {self._ended}")
 
     def close(self) -> None:
         """Waits for the calls so far, except receives, which nobody may ever match."""
         for flight in self._flights():
             if not flight.only_receives:
                 flight.ends_within(None)
-        if self.is_busy():
+        if not all(flight.ends_within(0) for flight in self._flights()):
             self.abort()
         else:
             self._ended = self._ended or "closed"
@@ -112,21 +130,27 @@ class Rank:
         for flight in self._flights():
             flight.ends_within(None)
 
-    def stop(self) -> None:
+    def stop(self, how: str = "aborted") -> None:
         """The part of an abort that waits for nothing."""
-        self._ended = self._ended or "aborted"
+        self._ended = self._ended or how
         if self._destroy.detach():
             library.ncclCommAbort(self.handle)
 
     def _flights(self) -> list[Flight]:
         return [flight for flight in in_flight() if flight.rank is self]
 
-    def _join(self, meeting: Id, milliseconds: int) -> None:
+    def _join(self, meeting: Id, milliseconds: int, policy: int, meanwhile: Callable[[], None]) -> None:
         """Polls, so that signal handlers get to run."""
         terms = (self.ranks, meeting, self.index, b"host", milliseconds, NON_BLOCKING)
         state = c_int(library.convokeCommInitRank(self.handle, *terms))
+        if self.handle:
+            # Python's forked workers end with os._exit, which says no goodbye. If this fails, so has
+            # start-up.
+            library.convokeCommSetPolicy(self.handle, policy | DEFER_DEATHS)
+        start = time.monotonic()
         while state.value == IN_PROGRESS:
-            time.sleep(_LOOK)
+            meanwhile()
+            time.sleep(min(SLICE, _LOOK + (time.monotonic() - start) / 16))
             check(library.ncclCommGetAsyncError(self.handle, state))
         if state.value:
             raise self.failure(state.value)

@@ -1,6 +1,7 @@
 """A Python program that starts ranks on two GPUs and ends. mod.rs explains the arguments and the output.
 
-It reaches the library through ctypes, as vLLM does. With HIP_LIBRARY set it opens HIP itself, as `import torch` does.
+It reaches the library through ctypes, as vLLM does. With HIP_LIBRARY set it opens HIP itself, as `import
+torch` does.
 """
 
 import os

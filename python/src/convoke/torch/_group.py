@@ -1,28 +1,29 @@
-"""A process group's life: how its ranks meet, how its calls start, and how it ends."""
+"""A group's life: how its calls start, and how it ends. Methods in camel case are called from C++."""
 
 from __future__ import annotations
 
-import os
 import sys
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.constants import default_pg_timeout
 
 from .._library import Error
-from .._rank import Rank, unique_id
+from ._call import Call, Collective, Stages, Transfer
+from ._futures import Futures
+from ._meeting import meet
+from ._progress import Progress
 from ._tensors import TensorBatch
-from ._work import ENDED, Completer, Work
+from ._tracing import Untraced, untraced
+from ._work import Work
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store, _DistributedBackendOptions
+    from torch._C._distributed_c10d import Store
 
 NAME = "convoke"
-
-_ID_KEY = "convoke/id"
 
 
 class Options(Protocol):
@@ -32,108 +33,131 @@ class Options(Protocol):
     timeout: timedelta
 
 
-class Group(dist.ProcessGroup):
-    """A process group without its collectives. Methods in camel case are called from C++."""
+class Group(Untraced):
+    """A group without its calls, and without the class of PyTorch's that it is mixed with."""
 
-    supports_splitting = False
+    def __init__(
+        self, name: str, store: Store, index: int, ranks: int, timeout: timedelta, members: Sequence[int]
+    ) -> None:
+        """``name`` is the backend's.
 
-    def __init__(self, options: _DistributedBackendOptions, _backend_options: object) -> None:
-        # PyTorch's stubs lack this constructor, the only one that a subclass can use.
-        super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg, arg-type]
-        self._name = ""
-        self._store = options.store
-        self._members = list(options.global_ranks_in_group)
-        self._completer = Completer()
-        self._coalesced: list[Work] | None = None
+        ``members`` are the ranks' numbers in the whole job, if they are known.
+        """
+        self._name, self._index, self._ranks, self._members = name, index, ranks, members
         try:
-            self._rank = _meet(options.store, options.group_rank, options.group_size, options.timeout)
+            self.progress = Progress(*meet(store, index, ranks, timeout))
         except Error as error:
-            raise self._explain(error) from None
+            raise self.explain(error) from None
+        self.futures = Futures(self.progress)
+        self._coalesced: list[Call] | None = None
 
+    @untraced
     def getBackendName(self) -> str:
-        return NAME
-
-    def getGroupName(self) -> str:
         return self._name
 
-    def setGroupName(self, name: str) -> None:
-        self._name = name
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout <= timedelta(0):
+            raise ValueError(f"the timeout is {timeout}; it must be above 0")
+        self.progress.timeout = timeout.total_seconds()
 
-    def get_group_store(self) -> Store:
-        return self._store
+    _set_default_timeout = set_timeout
 
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0."""
 
-    def _get_backend(self, device: torch.device) -> Any:
-        """PyTorch asks this of every type of device above. A group written in Python is its own backend."""
-        return self if device.type == "cpu" else super()._get_backend(device)
+    def _get_sequence_number_for_group(self) -> int:
+        return self.progress.queue.count
 
+    @untraced
     def shutdown(self) -> None:
         # In a `finally`, the peers may never make the calls that an exception has left open here.
-        if isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt) and self._rank.is_busy():
-            self._rank.abort()
-        self._rank.close()
-        self._completer.stop()
+        if isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt) and self.progress.unfinished():
+            self.progress.abort()
+        else:
+            self.progress.close()
 
+    @untraced
     def abort(self) -> None:
-        self._rank.abort()
-        self._completer.stop()
+        self.progress.abort()
 
-    def _start_coalescing(self, device: torch.device) -> None:
+    @untraced
+    def start_coalescing(self) -> None:
         self._coalesced = []
 
-    def _end_coalescing(self, device: torch.device) -> Work:
-        works, self._coalesced = self._coalesced or [], None
-        return Work([flight for work in works for flight in work.flights], [], self._completer, self._explain)
+    @untraced
+    def end_coalescing(self) -> Work:
+        calls, self._coalesced = self._coalesced or [], None
+        whole = Collective("coalesced", self._batch(), _ending_of(calls))
+        whole.after = calls
+        self.futures.place(whole, waits=False)
+        self.progress.add_collective(whole, waits=False)
+        return Work(self, whole, [])
 
-    def _batch(self) -> TensorBatch:
-        return TensorBatch(self._rank.index, self._rank.ranks)
-
-    def _submit(self, batch: TensorBatch, results: list[Tensor], options: Options | None) -> Work:
-        """Starts the calls. If the caller will only wait for them, they run here, on its thread."""
-        # A call's own time-out is negative when unset.
-        timed = options is not None and options.timeout.days >= 0
-        flights = ENDED
-        try:
-            if options is None or options.asyncOp or timed or self._coalesced is not None:
-                flights = [self._rank.start(batch)]
-            else:
-                self._rank.run(batch)
-        except Error as error:
-            raise self._explain(error) from None
-        work = Work(flights, results, self._completer, self._explain)
-        if options is not None and timed:
-            work.timeout = options.timeout
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
-
-    def _explain(self, error: Error) -> Exception:
-        """The error as PyTorch's own kind, with what is needed to read its ranks."""
-        if self._members == list(range(len(self._members))):
+    def explain(self, error: Exception) -> Exception:
+        """The library's error as PyTorch's own kind, with what is needed to read its ranks."""
+        if not isinstance(error, Error):
+            return error
+        if list(self._members) == list(range(len(self._members))):
             return dist.DistBackendError(f"convoke: {error}")
         return dist.DistBackendError(f"convoke, counting ranks within the group {self._members}: {error}")
 
+    def _batch(self) -> TensorBatch:
+        return TensorBatch(self._index, self._ranks)
 
-def _meet(store: Store, index: int, ranks: int, timeout: timedelta) -> Rank:
-    if index == 0:
-        store.set(_ID_KEY, unique_id().hex())
-    try:
-        rank = Rank(bytes.fromhex(store.get(_ID_KEY).decode()), index, ranks, _deadline(timeout))
-    except dist.DistStoreError as error:
-        raise Error(f"rank 0 has not come to make the group: {error}") from None
-    finally:
-        if index == 0:
-            store.delete_key(_ID_KEY)
-    # A later group can have the same name and store: nobody goes on until the id is gone.
-    barrier = TensorBatch(index, ranks)
-    barrier.barrier()
-    rank.run(barrier)
-    return rank
+    def _submit(
+        self,
+        name: str,
+        batch: TensorBatch,
+        results: list[Tensor],
+        options: Options,
+        stages: Stages | None = None,
+    ) -> Work:
+        """Starts a collective. If the caller will only wait for it, it runs here, on the caller's thread."""
+        call, waits = Collective(name, batch, stages), not options.asyncOp and self._coalesced is None
+        # A call's own timeout is negative when unset.
+        timeout = seconds if (seconds := options.timeout.total_seconds()) > 0 else None
+        call.timeout = timeout or self.progress.timeout
+        work = Work(self, call, results, timeout)
+        event = self._begin_event(call)
+        try:
+            self.futures.place(call, waits=waits)
+            self.progress.add_collective(call, waits=waits)
+            self._started(call, work, event)
+            if waits:
+                work.wait()
+        except Error as error:
+            raise self.explain(error) from None
+        except BaseException as error:
+            if waits and not isinstance(error, Exception):
+                # Ctrl-C. The call cannot be taken back, and its caller no longer expects it to write.
+                self.progress.abort()
+            raise
+        return work
+
+    def _transfer(self, call: Transfer, tensors: list[Tensor]) -> Work:
+        work, event = Work(self, call, tensors), self._begin_event(call)
+        self.progress.add_transfer(call)
+        self._started(call, work, event)
+        return work
+
+    def _begin_event(self, call: Call) -> object:
+        if not torch._C._autograd._profiler_enabled():
+            return None
+        begin = torch._C._autograd._record_function_with_args_enter
+        return begin(f"{self._name}:{call.name}", *(call.reads or call.writes))
+
+    def _started(self, call: Call, work: Work, event: object) -> None:
+        if event is not None:
+            work.profile(event)
+        # A failure is for whoever waits, but a refused argument is the caller's own mistake.
+        if call.error is not None and not isinstance(call.error, Error):
+            raise call.error
+        if self._coalesced is not None:
+            self._coalesced.append(call)
 
 
-def _deadline(timeout: timedelta) -> float | None:
-    """PyTorch's default gives way to the library's variable."""
-    return None if timeout == default_pg_timeout and os.getenv("CONVOKE_TIMEOUT") else timeout.total_seconds()
+def _ending_of(calls: list[Call]) -> Stages:
+    for call in calls:
+        if call.error is not None:
+            raise call.error
+    yield from ()

@@ -1,82 +1,124 @@
-"""Sends and receives.
+"""Sends and receives, and the barriers, which have to know of them."""
 
-Those between two ranks match in order. The tag travels behind each tensor, so a program that needs
-tags to reorder its messages gets an error instead of the wrong tensor.
-"""
+from __future__ import annotations
 
-from collections import deque
-from functools import cached_property
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.futures import Future
+from torch._C._distributed_c10d import BarrierOptions
 
-from .._library import Error
+from .._batch import check_rank
+from ._call import Stages, Transfer
 from ._group import Group
-from ._tensors import TensorBatch
-from ._work import Work
+from ._short_forms import short_form
+from ._tensors import Reduction, admit, only
+from ._tracing import untraced
+
+if TYPE_CHECKING:
+    from ._work import Work
+
+# PyTorch's tags have 32 bits.
+_BARRIER_TAG = 1 << 32
+_MAX = Reduction("max")
 
 
 class Transfers(Group):
-    """A process group with sends and receives."""
+    """A group with sends, receives and barriers."""
 
-    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        [tensor], batch = tensors, self._batch()
-        batch.send(batch.source(tensor), peer)
-        batch.send(batch.source(_label(tag)), peer)
-        return self._transfer(batch, tensors, peer)
+    @untraced
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
+        peer = check_rank("peer", dstRank, self._ranks)
+        return self._transfer(Transfer(admit(only(tensors)), peer, tag, sends=True), tensors)
 
-    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        [tensor], batch, label = tensors, self._batch(), _label(0)
-        batch.receive(batch.target(tensor), peer)
-        batch.receive(batch.target(label), peer)
-        batch.finishers.append(lambda: _check_tag(int(label), tag, peer))
-        return self._transfer(batch, tensors, peer)
+    @untraced
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
+        peer = check_rank("peer", srcRank, self._ranks)
+        return self._transfer(Transfer(admit(only(tensors)), peer, tag, sends=False), tensors)
 
+    @untraced
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        raise ValueError("the convoke backend cannot receive from whichever rank sends: give src")
+        peer = None if self._ranks > 1 else 0
+        return self._transfer(Transfer(admit(only(tensors)), peer, tag, sends=False), tensors)
 
-    def _transfer(self, batch: TensorBatch, tensors: list[Tensor], peer: int) -> Work:
-        if peer != self._rank.index:
-            return self._submit(batch, tensors, None)
-        # The library wants both halves of a message to oneself at once, and PyTorch gives one at a time.
-        if not self._halves or self._halves[0][0].only_receives == batch.only_receives:
-            work: Work = _Half([], tensors, self._completer, self._explain)
-            self._halves.append((batch, work))
-            return work
-        first, first_work = self._halves.popleft()
-        batch.extend(first)
-        work = self._submit(batch, tensors, None)
-        first_work.flights = work.flights
-        return work
+    @short_form(BarrierOptions)
+    def barrier(self, opts: BarrierOptions) -> Work:
+        """Ends all earlier collectives, and every message whose send and receive were both made before it."""
+        return self._submit("barrier", self._batch(), [], opts, self._barrier())
 
-    @cached_property
-    def _halves(self) -> deque[tuple[TensorBatch, Work]]:
-        """This rank's sends to itself that lack their receives, or else the reverse."""
-        return deque()
+    def _barrier(self) -> Stages:
+        matcher, batch = self.progress.matcher, self._batch()
+        matcher.advance()
+        receiving = _number(any(not call.sends for call in matcher.open_calls()))
+        batch.barrier()
+        batch.all_reduce(*batch.in_place(receiving, _MAX))
+        yield batch
+        if receiving:
+            # The receivers learn what is on its way, and the senders then that it has arrived.
+            batch, sent = self._batch(), torch.tensor(matcher.sent, device="cpu")
+            batch.all_to_all(batch.source(sent), batch.target(due := torch.empty_like(sent)))
+            yield batch
+            while not matcher.has_received(due.tolist()):
+                yield None
+            batch = self._batch()
+            batch.barrier()
+            yield batch
+        matcher.advance()
+
+    @untraced
+    def monitored_barrier(
+        self, timeout: BarrierOptions | timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """A barrier whose error names the ranks that are missing. Programs look for Gloo's phrases in it."""
+        if isinstance(timeout, BarrierOptions):
+            timeout = timeout.timeout
+        seconds = self.progress.timeout if timeout is None or timeout.days < 0 else timeout.total_seconds()
+        earlier = self.progress.queue.open_calls()
+        if self._index == 0:
+            self._call_roll(seconds, wait_all_ranks)
+        else:
+            self._answer_roll(max(seconds, self.progress.timeout))
+        for call in earlier:
+            self.progress.finish(call)
+
+    def _call_roll(self, seconds: float, names_all: bool) -> None:
+        deadline, peers = time.monotonic() + seconds, range(1, self._ranks)
+        answers = {peer: self._signal(_number(0), peer, sends=False) for peer in peers}
+        for call in answers.values():
+            self.progress.ends_within(call, deadline - time.monotonic())
+        # If the group has failed, that has ended the receive of each rank that had not come.
+        missing = [peer for peer, call in answers.items() if not call.done or call.error is not None]
+        cause = next((f": {call.error}" for call in answers.values() if call.error is not None), "")
+        verdicts = [self._signal(_number(missing[0] if missing else 0), peer, sends=True) for peer in peers]
+        if missing and not seconds:
+            raise dist.DistBackendError("Rank 0 timed out in monitoredBarrier, which was given no time")
+        if missing:
+            who = f"Ranks {', '.join(map(str, missing))}" if names_all else f"Rank {missing[0]}"
+            raise dist.DistBackendError(
+                f"{who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms{cause}"
+            )
+        for call in verdicts:
+            self.progress.finish(call)
+
+    def _answer_roll(self, seconds: float) -> None:
+        self._signal(_number(0), 0, sends=True)
+        verdict = self._signal(missing := _number(0), 0, sends=False)
+        verdict.timeout = seconds
+        self.progress.finish(verdict)
+        if verdict.error is not None or missing:
+            raise dist.DistBackendError(
+                f"Rank {self._index} successfully reached monitoredBarrier, but received errors while "
+                "waiting for send/recv from rank 0: "
+                f"{verdict.error or f'rank {int(missing)} did not come in time'}"
+            )
+
+    def _signal(self, number: Tensor, peer: int, *, sends: bool) -> Transfer:
+        self.progress.add_transfer(call := Transfer(number, peer, _BARRIER_TAG, sends=sends))
+        return call
 
 
-class _Half(Work):
-    """A send to oneself, or a receive. It has a flight once the other half has come."""
-
-    def ends_within(self, seconds: float | None) -> bool:
-        if not self.flights and seconds is None:
-            raise self._explain(Error("a rank must start both halves of a message to itself before it waits"))
-        return bool(self.flights) and super().ends_within(seconds)
-
-    def get_future(self) -> Future[list[Tensor]]:
-        if not self.flights:
-            self.wait()
-        return super().get_future()
-
-
-def _label(tag: int) -> Tensor:
-    return torch.tensor(tag, dtype=torch.int64, device="cpu")
-
-
-def _check_tag(sent: int, wanted: int, peer: int) -> None:
-    if sent != wanted:
-        raise Error(
-            f"rank {peer} sent tag {sent} where tag {wanted} was expected: messages between two ranks "
-            "must be received in the order in which they were sent"
-        )
+def _number(value: int) -> Tensor:
+    return torch.tensor(value, dtype=torch.int32, device="cpu")

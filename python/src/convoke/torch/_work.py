@@ -1,160 +1,149 @@
-"""What a call returns to PyTorch, and the thread that completes its future.
-
-The library moves the data without Python. Only futures need a thread of ours, to run their callbacks.
-"""
+"""What a call returns to PyTorch."""
 
 from __future__ import annotations
 
-import atexit
-import os
+import sys
 import threading
-import time
-from collections.abc import Callable, Sequence
 from datetime import timedelta
-from queue import SimpleQueue
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult  # type: ignore[attr-defined]
 from torch.futures import Future
 
-from .._flight import Flight
 from .._library import Error
-from .._rank import abandon_flights
+from ._call import Call, Collective, Transfer
+from ._futures import typed
+from ._tracing import Untraced, untraced
 
-# How long the oldest work is waited for, in seconds, before the others get a look.
-_TURN = 0.005
-# PyTorch's way to say that there is no time-out.
-_NEVER = timedelta(0)
+if TYPE_CHECKING:
+    from ._group import Group
 
-ENDED: Sequence[Flight] = ()
-"""The flights of calls that have already succeeded."""
+# The seconds that a wait gives the group's thread, which a callback may hold up, to end a profiler's event.
+_PROFILER_PATIENCE = 1
 
 
-class Work(dist.Work):
-    """Calls that have started, and the tensors that they give."""
+class Work(Untraced, dist.Work):
+    """A call, and the tensors that it gives. The call goes on if this is dropped."""
 
-    def __init__(
-        self,
-        flights: Sequence[Flight],
-        tensors: list[Tensor],
-        completer: Completer,
-        explain: Callable[[Error], Exception],
-    ) -> None:
-        super().__init__()
-        self.flights = flights
-        self.timeout = _NEVER
-        self._tensors = tensors
-        self._completer = completer
-        self._explain = explain
+    def __init__(self, group: Group, call: Call, tensors: list[Tensor], timeout: float | None = None) -> None:
+        """``timeout`` is the call's own. When it passes, a wait raises and the call goes on."""
+        dist.Work.__init__(self)
+        self._group, self._call, self._tensors, self._timeout = group, call, tensors, timeout
         self._future: Future[list[Tensor]] | None = None
+        self._profiled: threading.Event | None = None
 
+    @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """Waits for the result. If ``timeout`` passes first, raises, and the call goes on."""
-        if self.flights is ENDED:
-            return True
-        seconds = (timeout or self.timeout).total_seconds()
-        if not self.ends_within(seconds if seconds > 0 else None):
-            raise self._explain(
-                Error(f"timed out after {seconds:g} s: a peer has not made its call, or is slow")
-            )
-        if (error := self.exception()) is not None:
-            raise error
+        group, call = self._group, self._call
+        try:
+            if call.done:
+                pass
+            elif not (seconds := timeout.total_seconds() if timeout else self._timeout):
+                group.progress.finish(call)
+            elif not group.progress.ends_within(call, seconds):
+                raise Error(
+                    f"{call.name} timed out after {seconds:g} s: a peer has not made its call, or is slow"
+                )
+        except Error as error:
+            raise group.explain(error) from None
+        if isinstance(call, Collective):
+            group.futures.settle(call)
+        if self._profiled is not None and not group.progress.attendant.is_current():
+            self._profiled.wait(_PROFILER_PATIENCE)
+        self._results()
         return True
 
+    @untraced
     def is_completed(self) -> bool:
-        return self.ends_within(0)
+        if not self._call.done:
+            self._group.progress.advance()
+        return self._call.done
 
     def is_success(self) -> bool:
-        return self.exception() is None
+        return self._call.error is None
 
     def exception(self) -> Exception | None:
-        for flight in self.flights:
-            if flight.error is not None:
-                return self._explain(flight.error) if isinstance(flight.error, Error) else flight.error
-        return None
+        return None if self._call.error is None else self._group.explain(self._call.error)
 
+    @untraced
     def result(self) -> list[Tensor]:
         self.wait()
         return self._tensors
 
+    def source_rank(self) -> int:
+        if not isinstance(self._call, Transfer) or self._call.sends or self._call.peer is None:
+            raise RuntimeError("only a receive that has ended has a source rank")
+        return self._call.peer
+
+    _source_rank = source_rank
+
+    @untraced
     def get_future(self) -> Future[list[Tensor]]:
+        for_python = _is_called_from_python("get_future")
         if self._future is None:
-            # Only an exception from a callback fails a future in a way that C++, and so DDP, can see.
-            ended: Future[None] = Future()
-            self._future = ended.then(lambda _: self.result())
-            self._completer.complete(self, ended)
+            self._future = self._group.futures.make(self._call, self._results, for_python=for_python)
+        # DDP's built-in hook for float16 is the one caller that needs this.
+        if not for_python and self._tensors and self._tensors[0].dtype is torch.float16:
+            return typed(self._future, self._tensors)
         return self._future
 
-    def ends_within(self, seconds: float | None) -> bool:
-        """Waits that long at most, or for good, and says whether all calls have ended."""
-        if seconds is None:
-            return all(flight.ends_within(None) for flight in self.flights)
-        deadline = time.monotonic() + seconds
-        return all(flight.ends_within(deadline - time.monotonic()) for flight in self.flights)
+    @untraced
+    def get_future_result(self) -> Future[int]:
+        """How the call ended. The flight recorder asks this of every call, which must not count as a wait."""
+        call = self._call
+        if call.done:
+            return _completed(_outcome(call))
+        if _is_called_from_python("get_future_result"):
+            return self._group.futures.make(call, lambda: _outcome(call), for_python=True)
+        future: Future[int] = Future()
+        call.observe(lambda: future.set_result(_outcome(call)))
+        return future
 
+    def profile(self, event: Any) -> None:
+        """Ends the profiler's event when the call ends.
 
-class Completer:
-    """Completes the futures of one group, on a thread that starts when one first has to wait."""
+        On the group's thread, which marks it as asynchronous.
+        """
+        ended: Future[None] = Future()
+        torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, ended)
+        profiled = self._profiled = threading.Event()
 
-    def __init__(self) -> None:
-        self._inbox: SimpleQueue[tuple[Work, Future[None]] | None] = SimpleQueue()
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
-
-    def complete(self, work: Work, ended: Future[None]) -> None:
-        """Sets ``ended`` once the work has ended."""
-        # A callback may start more work and wait for its future, as PowerSGD's do.
-        if work.ends_within(None if threading.current_thread() is self._thread else 0):
+        def end() -> None:
             ended.set_result(None)
-            return
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="convoke-futures", daemon=True)
-                self._thread.start()
-                _running.add(self)
-            self._inbox.put((work, ended))
+            profiled.set()
 
-    def stop(self) -> None:
-        """Lets the thread complete the futures that it has, and end."""
-        with self._lock:
-            thread, self._thread = self._thread, None
-        if thread is not None:
-            self._inbox.put(None)
-            if thread is not threading.current_thread():
-                thread.join()
-            _running.discard(self)
+        self._group.progress.watch(self._call, end, waits=False, may_block=False)
 
-    def _run(self) -> None:
-        waiting: list[tuple[Work, Future[None]]] = []
-        stopping = False
-        while waiting or not stopping:
-            if waiting and self._inbox.empty():
-                waiting = _complete_some(waiting)
-            elif (entry := self._inbox.get()) is None:
-                stopping = True
-            else:
-                waiting.append(entry)
-                del entry  # Or its tensors would live for as long as the thread sleeps.
+    def _results(self) -> list[Tensor]:
+        """The tensors of a call that has ended, or its error."""
+        group, call = self._group, self._call
+        if call.error is not None:
+            raise group.explain(call.error)
+        if isinstance(call, Collective) and group.progress.queue.has_overtaken(call):
+            raise group.explain(group.progress.rank.ending())
+        return self._tensors
 
 
-def _complete_some(waiting: list[tuple[Work, Future[None]]]) -> list[tuple[Work, Future[None]]]:
-    """Returns what is left. A receive that waits for long holds up nothing behind it."""
-    left = []
-    for index, (work, ended) in enumerate(waiting):
-        if work.ends_within(_TURN if index == 0 else 0):
-            ended.set_result(None)
-        else:
-            left.append((work, ended))
-    return left
+def _outcome(call: Call) -> int:
+    return int((WorkResult.SUCCESS if call.error is None else WorkResult.COMM_ERROR).value)
 
 
-_running: set[Completer] = set()
-os.register_at_fork(after_in_child=_running.clear)
+@cache
+def _completed(outcome: int) -> Future[int]:
+    future: Future[int] = Future()
+    future.set_result(outcome)
+    return future
 
 
-@atexit.register
-def _stop_completers() -> None:
-    """A thread that is inside PyTorch when the interpreter ends takes the process down."""
-    abandon_flights()
-    for completer in list(_running):
-        completer.stop()
+def _is_called_from_python(method: str) -> bool:
+    """PyTorch's C++ has no frames.
+
+    If it is the method's caller, the nearest frame is one that does not name it.
+    """
+    # Between here and the caller are the method and `untraced`.
+    caller = sys._getframe(2).f_back
+    return caller is not None and method in caller.f_code.co_names
