@@ -9,8 +9,8 @@ from ranks import on_ranks
 
 import convoke.torch  # noqa: F401
 
-HAS_BACKENDS = torch.__version__ >= "2.14"
-on_backend = pytest.mark.skipif(not HAS_BACKENDS, reason="it is about PyTorch 2.14 and later")
+HAS_BACKENDS = torch.__version__ >= "2.16"
+on_backend = pytest.mark.skipif(not HAS_BACKENDS, reason="it is about PyTorch 2.16 and later")
 on_adapter = pytest.mark.skipif(HAS_BACKENDS, reason="it is about PyTorch 2.13 and earlier")
 
 

@@ -5,7 +5,7 @@ Importing this registers it. PyTorch 2.14 and later do that themselves, through 
 
 import torch
 
-if torch.__version__ >= "2.14.0.dev0":
+if torch.__version__ >= "2.16.0.dev0":
     from ._backend import register as _register
     from ._backend import replace_gloo as _replace_gloo
 else:

@@ -1,8 +1,13 @@
-"""The group as a whole ``ProcessGroup``, for PyTorch 2.11 to 2.13, which cannot subclass ``Backend``."""
+"""The group as a whole ``ProcessGroup``, for PyTorch 2.11 to 2.15.
+
+Before 2.14, Python cannot subclass ``Backend``. Before 2.16, such a backend's works lack ``is_completed`` and
+``result``, and some of its calls crash.
+"""
 
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
@@ -17,7 +22,7 @@ from torch.distributed import distributed_c10d
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ._collectives import Collectives
-from ._group import NAME
+from ._group import NAME, refuse_reconfigure
 from ._tracing import untraced
 
 if TYPE_CHECKING:
@@ -81,7 +86,7 @@ class ProcessGroupConvoke(Collectives, dist.ProcessGroup):
             if _BLIND_MODES & {kind.__name__ for kind in type(mode).__mro__}:
                 raise RuntimeError(
                     f"on PyTorch {torch.__version__}, {type(mode).__name__} cannot see this call of the "
-                    "convoke backend; use PyTorch 2.14 or later, or the functional collectives"
+                    "convoke backend; use PyTorch 2.16 or later, or the functional collectives"
                 )
 
 
@@ -93,7 +98,10 @@ class _AsGloo(ProcessGroupConvoke):
         is_helper = sys._getframe(1).f_code.co_name == "_create_process_group_wrapper"
         return _GLOO(*given, **named) if is_helper else super().__new__(cls)
 
-    def __init__(self, store: Store, index: int, ranks: int, timeout: timedelta) -> None:
+    def __init__(
+        self, store: Store, index: int, ranks: int, timeout: timedelta, enable_reconfigure: bool = False
+    ) -> None:
+        refuse_reconfigure(enable_reconfigure)
         super().__init__("gloo", store, index, ranks, timeout, _members_of_new_group())
         self.options = SimpleNamespace()
 
@@ -101,14 +109,17 @@ class _AsGloo(ProcessGroupConvoke):
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
     _keep_works_of_reducers()
+    # 2.15 attaches its flight recorder to any other group, and fails if that has no backend in C++.
+    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)
 
 
 def replace_gloo() -> None:
-    """These versions look no backend up under Gloo's name, but make its class."""
+    """Under Gloo's name, these versions make its class."""
     distributed_c10d.ProcessGroupGloo = _AsGloo  # type: ignore[misc]
 
 
 def _create(terms: _DistributedBackendOptions, _options: object) -> ProcessGroupConvoke:
+    refuse_reconfigure(getattr(terms, "enable_reconfigure", False))
     members = _members_of_new_group()
     return ProcessGroupConvoke(NAME, terms.store, terms.group_rank, terms.group_size, terms.timeout, members)
 
@@ -118,11 +129,12 @@ def _members_of_new_group() -> list[int]:
 
     It tells a backend of them in no other way.
     """
-    maker = sys._getframe(2).f_locals
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    maker = next(frame for frame in frames if frame.f_code.co_name == "_new_process_group_helper").f_locals
     if len(set(maker["backend_config"].get_device_backend_map().values())) > 1:
         raise ValueError(
             f"PyTorch {torch.__version__} cannot combine convoke with another backend in one group, as "
-            f"{maker['backend']!r} asks; use PyTorch 2.14 or later, or a group for each"
+            f"{maker['backend']!r} asks; use PyTorch 2.16 or later, or a group for each"
         )
     return list(maker["global_ranks_in_group"])
 

@@ -1,4 +1,4 @@
-"""The group as a ``Backend``, which PyTorch 2.14 and later put behind their own dispatcher and hooks."""
+"""The group as a ``Backend``, which PyTorch 2.16 and later put behind their own dispatcher and hooks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
 from ._collectives import Collectives
-from ._group import NAME
+from ._group import NAME, refuse_reconfigure
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store, _DistributedBackendOptions
@@ -67,9 +67,6 @@ def _register_as(name: str) -> None:
 
 
 def _create(name: str, terms: _DistributedBackendOptions, _options: object) -> BackendConvoke:
-    if terms.enable_reconfigure:  # type: ignore[attr-defined]
-        raise ValueError(
-            "the convoke backend does not offer enable_reconfigure: destroy the group and make another"
-        )
+    refuse_reconfigure(terms.enable_reconfigure)  # type: ignore[attr-defined]
     members = list(terms.global_ranks_in_group)
     return BackendConvoke(name, terms.store, terms.group_rank, terms.group_size, terms.timeout, members)

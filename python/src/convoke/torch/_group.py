@@ -156,6 +156,13 @@ class Group(Untraced):
             self._coalesced.append(call)
 
 
+def refuse_reconfigure(is_asked_for: bool) -> None:
+    if is_asked_for:
+        raise ValueError(
+            "the convoke backend does not offer enable_reconfigure: destroy the group and make another"
+        )
+
+
 def _ending_of(calls: list[Call]) -> Stages:
     for call in calls:
         if call.error is not None:
