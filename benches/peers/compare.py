@@ -3,6 +3,7 @@
 
     compare.py nccl /path/to/libnccl.so.2 --ranks 4 --calls broadcast,all_to_all --type bf16
     compare.py nccl /path/to/libnccl.so.2 --ranks 4 --pcie
+    compare.py nccl /path/to/libnccl.so.2 --ranks 8 --hosts 2
     compare.py mpi --ranks 2 --test-hosts --json results
 
 With --json, each library and call gets a file that `convoke plot` draws.
@@ -51,6 +52,8 @@ def parse() -> argparse.Namespace:
     nccl.add_argument("--in-place", action="store_true")
     nccl.add_argument("--blocks", type=int, help="for each rank; 128 in all unless given")
     nccl.add_argument("--pcie", action="store_true", help="no peer access: all bytes go through host memory")
+    nccl.add_argument("--hosts", type=int, default=1, help="that the ranks pose as, to talk over TCP")
+    nccl.add_argument("--pause-ms", type=int, help="time single calls, each after that long a silence")
     nccl.add_argument("--launched", action="store_true", help="time calls one by one, not from a graph")
     nccl.set_defaults(measure=beside_nccl)
     mpi = peers.add_parser("mpi", parents=[common], help="processes on host memory")
@@ -67,25 +70,30 @@ def existing(text: str) -> Path:
 
 def beside_nccl(options: argparse.Namespace, timer: Path) -> dict[str, Times]:
     run(["nvcc", "-O2", "-std=c++20", "-arch=native", HERE / "gpu_timing.cu", "-o", timer, "-ldl"])
-    usual_sizes = [1 << bits for bits in range(10, 28 if options.pcie else 30, 2)]
+    is_slow = options.pcie or options.hosts > 1
+    usual_sizes = [1 << bits for bits in range(10, 28 if is_slow else 30, 2)]
     sizes = ",".join(map(str, options.sizes or usual_sizes))
     words = [f"{name}={getattr(options, name)}" for name in ("ranks", "calls", "type", "offset")]
     words += [f"sizes={sizes}", f"in_place={options.in_place:d}", f"peer_access={not options.pcie:d}"]
+    words += [f"hosts={options.hosts}", f"pause_ms={'' if options.pause_ms is None else options.pause_ms}"]
     blocks = str(options.blocks or 128 // options.ranks)
     # All but the first let NCCL's ranks share a GPU.
     shared = {"NCCL_MAX_CTAS": blocks, "NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
-    shared |= {"NCCL_RUNTIME_CONNECT": "0", "NCCL_SOCKET_IFNAME": "lo"}
+    shared |= {"NCCL_RUNTIME_CONNECT": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
     def measure(library: Path, **variables: str) -> Times:
         return column(run([timer, library, *words], shared | variables), 0 if options.launched else 1)
 
     ours = {"convoke": measure(options.library)}
-    if not options.pcie:
+    if not is_slow:
         ours["convoke on slots"] = measure(options.library, CONVOKE_ZERO_COPY="0")
-    # No setting is NCCL's best at every size. Over PCIe, its users give it fewer blocks.
-    tunings = (
-        [{"NCCL_MAX_CTAS": "2"}, {"NCCL_MAX_CTAS": "4"}] if options.pcie else [{"NCCL_MIN_CTAS": blocks}]
-    )
+    # No setting is NCCL's best at every size. These are the ones that its users try.
+    if options.hosts > 1:
+        tunings = [{"NCCL_SOCKET_NTHREADS": "2", "NCCL_NSOCKS_PERTHREAD": "2"}]
+    elif options.pcie:
+        tunings = [{"NCCL_MAX_CTAS": "2"}, {"NCCL_MAX_CTAS": "4"}]
+    else:
+        tunings = [{"NCCL_MIN_CTAS": blocks}]
     runs = [measure(options.peer, **tuning) for tuning in [{}, *tunings]]
     return ours | {"NCCL": {case: min(times[case] for times in runs) for case in runs[0]}}
 

@@ -2,12 +2,14 @@
 // A thread per rank; rank r is on GPU r modulo their number. compare.py builds and runs it.
 //
 //   gpu_timing LIBRARY [ranks=2] [calls=all_reduce,all_gather] [sizes=1024,65536] [type=f32|bf16|f16]
-//              [offset=ELEMENTS] [in_place=1] [windows=1] [peer_access=0]
+//              [offset=ELEMENTS] [in_place=1] [windows=1] [peer_access=0] [hosts=2] [pause_ms=50]
 //
 // A size is that of the largest buffer, in bytes. With `windows`, buffers come from ncclMemAlloc and are
 // registered, which is NCCL's fastest mode. Each row has the call, the size, and microseconds per call
 // when launched one by one and when replayed from a graph: the median of five repeats.
 // With `peer_access=0`, ranks talk through host memory, and so over PCIe even if they share a GPU.
+// With `hosts`, the ranks pose as that many hosts, each with its own copy of the library, and talk over TCP.
+// With `pause_ms`, each repeat is one call, after that long a silence.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -19,6 +21,7 @@
 #include <barrier>
 #include <chrono>
 #include <cstdio>
+#include <filesystem>
 #include <map>
 #include <span>
 #include <sstream>
@@ -35,13 +38,14 @@ enum Type { kF16 = 6, kF32 = 7, kBf16 = 9 };
 constexpr int kSum = 0, kRepeats = 5;
 struct UniqueId { char bytes[128]; };
 
-void* library;
+// That of the thread's host.
+thread_local void* library;
 
 template <class... Arguments> int nccl(void* function, Arguments... arguments) {
   return ((int (*)(Arguments...))function)(arguments...);
 }
 #define NCCL(name, ...) \
-  do { static void* function = dlsym(library, #name); MUST(function ? nccl(function __VA_OPT__(, ) __VA_ARGS__) : -1); } while (0)
+  do { static thread_local void* function = dlsym(library, #name); MUST(function ? nccl(function __VA_OPT__(, ) __VA_ARGS__) : -1); } while (0)
 
 // One rank's view of one case. Every call moves `ranks` blocks of `block` elements.
 struct Case {
@@ -105,7 +109,8 @@ double now_us() { return std::chrono::duration<double, std::micro>(std::chrono::
 
 std::map<std::string, std::string> options = {
     {"ranks", "2"}, {"calls", "all_reduce,all_gather,reduce_scatter"}, {"sizes", "1024,16384,262144,4194304,67108864,536870912"},
-    {"type", "f32"}, {"offset", "0"}, {"in_place", "0"}, {"windows", "0"}, {"peer_access", "1"}};
+    {"type", "f32"}, {"offset", "0"}, {"in_place", "0"}, {"windows", "0"}, {"peer_access", "1"},
+    {"hosts", "1"}, {"pause_ms", ""}};
 
 size_t number(const char* option) { return std::stoull(options.at(option)); }
 
@@ -115,6 +120,10 @@ std::vector<std::string> list(const char* option) {
   for (std::string item; std::getline(text, item, ',');) items.push_back(item);
   return items;
 }
+
+int host_of(int rank) { return rank * number("hosts") / number("ranks"); }
+
+void name_host(int host) { setenv("NCCL_HOSTID", std::to_string(host).c_str(), 1); }
 
 class Rank {
  public:
@@ -134,6 +143,12 @@ class Rank {
     settle();
     MUST(cudaMemGetInfo(&free_before, &total));
     settle();
+    // convoke reads the variable as an init begins, so the hosts take turns.
+    if (number("hosts") > 1) {
+      usleep(300'000 * host_of(rank));
+      if (rank == 0 || host_of(rank - 1) != host_of(rank)) name_host(host_of(rank));
+      usleep(50'000);
+    }
     double start = now_us();
     NCCL(ncclCommInitRank, &comm_, ranks_, id, rank);
     settle();
@@ -155,7 +170,8 @@ class Rank {
     if (number("in_place") && call == kAllGather) it.input = it.output + own;
     else if (number("in_place")) it.output = it.input + (call == kReduceScatter ? own : 0);
 
-    int calls = number("peer_access") ? (bytes <= 4 << 20 ? 100 : 10) : std::clamp<int>((32 << 20) / bytes, 2, 50);
+    bool is_fast = number("peer_access") && number("hosts") == 1;
+    int calls = !options["pause_ms"].empty() ? 1 : is_fast ? (bytes <= 4 << 20 ? 100 : 10) : std::clamp<int>((32 << 20) / bytes, 2, 50);
     auto launch = [&] { for (int i = 0; i < calls; i++) it.enqueue(comm_, stream_); };
     double launched = timed(it, launch) / calls;
     cudaGraph_t graph;
@@ -186,6 +202,7 @@ class Rank {
       fill<<<256, 256, 0, stream_>>>(it);
       MUST(cudaMemsetAsync(wrong_, 0, sizeof *wrong_, stream_));
       settle();
+      if (!options["pause_ms"].empty()) usleep(1000 * number("pause_ms")), all_.arrive_and_wait();
       double start = now_us();
       work();
       settle();
@@ -230,6 +247,24 @@ void turn_off_peer_access() {
   found[0]->can_connect = [](int* answer) { return *answer = 0; };
 }
 
+// NCCL reads NCCL_HOSTID once, so each host gets a copy of the file, which makes its first communicator here.
+void* load_for(int host, const char* file) {
+  std::filesystem::path path = file;
+  if (number("hosts") > 1) {
+    path = std::filesystem::temp_directory_path() / ("timed-" + std::to_string(getpid()) + "-" + std::to_string(host));
+    std::filesystem::copy_file(file, path);
+  }
+  if (!(library = dlopen(path.c_str(), RTLD_NOW))) fprintf(stderr, "%s\n", dlerror()), _exit(1);
+  if (!number("peer_access")) turn_off_peer_access();
+  if (number("hosts") == 1) return library;
+  std::filesystem::remove(path);
+  name_host(host);
+  void* comm;
+  MUST(nccl(dlsym(library, "ncclCommInitAll"), &comm, 1, nullptr));
+  MUST(nccl(dlsym(library, "ncclCommDestroy"), comm));
+  return library;
+}
+
 int main(int argc, char** argv) {
   if (argc < 2) return fprintf(stderr, "usage: gpu_timing LIBRARY [OPTION=VALUE ...]\n"), 2;
   for (std::string word : std::vector<std::string>(argv + 2, argv + argc)) {
@@ -239,15 +274,16 @@ int main(int argc, char** argv) {
   }
   // Ranks that share a GPU wait for each other in kernels, so each needs a hardware queue.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-  if (!(library = dlopen(argv[1], RTLD_NOW))) return fprintf(stderr, "%s\n", dlerror()), 1;
-  if (!number("peer_access")) turn_off_peer_access();
   MUST(cudaFree(nullptr));
+  std::vector<void*> libraries(number("hosts"));
+  for (int host = libraries.size(); host--;) libraries[host] = load_for(host, argv[1]);
   UniqueId id;
   NCCL(ncclGetUniqueId, &id);
   std::barrier<> all(number("ranks"));
   std::vector<std::jthread> threads;
   for (size_t index = 0; index < number("ranks"); index++) {
     threads.emplace_back([&, index] {
+      library = libraries[host_of(index)];
       Rank rank(index, id, all);
       for (auto& name : list("calls")) {
         size_t call = std::find(kCalls.begin(), kCalls.end(), name) - kCalls.begin();

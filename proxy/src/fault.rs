@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `CONVOKE_TEST_FAIL_AT=N` | The Nth [`point`] that the process reaches fails, counting from 1, and prints `convoke: injected fault N at NAME` to stderr. A sweep raises N until that line stays away. |
 //! | `CONVOKE_TEST_NO_BARRIER=1` | Nothing of ours runs at exit, so that a test can show what the barrier prevents. |
+//! | `CONVOKE_TEST_CORES=N` | The process acts as if it could use N cores. |
 
 use std::io::{self, Write};
 use std::sync::LazyLock;
@@ -30,6 +31,13 @@ fn count(name: &str) -> io::Result<()> {
     }
     let _ = io::stderr().write_all(format!("convoke: injected fault {turn} at {name}\n").as_bytes());
     Err(io::Error::from_raw_os_error(libc::ENOMEM))
+}
+
+/// How many cores the process may use.
+pub fn cores() -> usize {
+    let pretended =
+        std::env::var("CONVOKE_TEST_CORES").ok().filter(|_| TESTING).and_then(|cores| cores.parse().ok());
+    pretended.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
 pub(crate) fn barrier_is_out() -> bool {

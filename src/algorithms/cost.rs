@@ -1,8 +1,9 @@
 //! The cost model that picks among the algorithms for several hosts.
 //!
-//! A hop costs a latency and each byte a share of a bandwidth. The figures are nominal ones for TCP on
-//! 25 Gbit/s Ethernet; only their ratios matter to the choice. All ranks must choose alike, so the model
-//! uses nothing but arithmetic that IEEE 754 defines exactly, and `choose` runs it in the default rounding mode.
+//! A hop costs a latency and each byte a share of a bandwidth. The bandwidth is what the interfaces state, and the
+//! other figures are nominal. The choice changes bits, so no timing has a part in it. All ranks must choose alike, so
+//! the model uses nothing but arithmetic that IEEE 754 defines exactly, and `choose` runs it in the default rounding
+//! mode.
 
 use super::tree::{Shape, Tree};
 use super::{Algorithm, Topology};
@@ -10,33 +11,59 @@ use crate::call::{Call, Collective};
 
 /// Seconds for a message between hosts.
 const NETWORK_LATENCY: f64 = 15e-6;
-/// Bytes per second out of one host, all rails together.
-const NETWORK_BANDWIDTH: f64 = 3e9;
+/// The speed of interfaces that state none.
+const USUAL_MEGABITS_PER_SECOND: u32 = 25_000;
 /// Seconds for a message within a host.
 const LOCAL_LATENCY: f64 = 0.5e-6;
 /// Bytes per second that one rank copies or reduces.
 const LOCAL_BANDWIDTH: f64 = 10e9;
-/// Bytes in a message. More data than that takes more slices, and each slice pays for its hops.
-const SLOT_BYTES: f64 = 256.0 * 1024.0;
+
+/// What the model knows of the network.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct NetworkModel {
+    /// Bytes per second out of one host, all rails together.
+    bandwidth: f64,
+    /// What a rank sends a peer at once. More data than that takes more slices, and each slice pays for its hops.
+    round_bytes: f64,
+}
+
+impl NetworkModel {
+    pub fn new(round_bytes: usize, megabits_per_second: Option<u32>) -> Self {
+        // Headers take 4% of the line.
+        let bandwidth = f64::from(megabits_per_second.unwrap_or(USUAL_MEGABITS_PER_SECOND)) * 120e3;
+        Self { bandwidth, round_bytes: round_bytes as f64 }
+    }
+
+    fn slices(self, message_bytes: f64) -> f64 {
+        (message_bytes / self.round_bytes).ceil().max(1.0)
+    }
+}
+
+impl Default for NetworkModel {
+    fn default() -> Self {
+        Self::new(512 << 10, None)
+    }
+}
 
 /// The seconds that `algorithm`, one of those for several hosts, should take over `call`.
 pub(super) fn forecast(topology: &Topology, algorithm: Algorithm, call: &Call) -> f64 {
     let blocks = if call.collective.counts_blocks() { topology.ranks() } else { 1 };
     let bytes = call.bytes() as f64 * blocks as f64;
     let tree = |shape| Tree { shape, nodes: topology.hosts() };
+    let (network, rails) = (topology.network, topology.rails());
     let work = match algorithm {
-        Algorithm::Ring if call.collective.has_root() => rooted(tree(Shape::Chain), topology.rails(), bytes),
-        Algorithm::Ring => dealt(tree(Shape::Chain), topology.rails(), bytes, call.collective),
-        Algorithm::Circulant => dealt(tree(Shape::Binomial), topology.rails(), bytes, call.collective),
-        Algorithm::Tree => rooted(tree(Shape::Binomial), 1, bytes),
-        _ => doubling(topology.hosts(), bytes),
+        Algorithm::Ring if call.collective.has_root() => rooted(network, tree(Shape::Chain), rails, bytes),
+        Algorithm::Ring => dealt(network, tree(Shape::Chain), rails, bytes, call.collective),
+        Algorithm::Circulant => dealt(network, tree(Shape::Binomial), rails, bytes, call.collective),
+        Algorithm::Tree => rooted(network, tree(Shape::Binomial), 1, bytes),
+        _ => doubling(network, topology.hosts(), bytes),
     };
 
     let riders = (topology.seats() - 1) as f64;
     let reduced = if call.collective.reduces() { work.reduced } else { 0.0 };
     let local_bytes = (work.passes * riders * bytes + reduced) / work.rails as f64;
     work.hops * NETWORK_LATENCY
-        + work.sent / NETWORK_BANDWIDTH
+        + work.sent / network.bandwidth
         + work.passes * riders.min(1.0) * LOCAL_LATENCY
         + local_bytes / LOCAL_BANDWIDTH
 }
@@ -54,29 +81,31 @@ struct Work {
     rails: usize,
 }
 
-fn doubling(hosts: usize, bytes: f64) -> Work {
+fn doubling(network: NetworkModel, hosts: usize, bytes: f64) -> Work {
     let hops = f64::from(hosts.ilog2() + if hosts.is_power_of_two() { 0 } else { 2 });
-    Work { hops: hops * slices(bytes), sent: hops * bytes, reduced: hops * bytes, passes: 2.0, rails: 1 }
+    Work {
+        hops: hops * network.slices(bytes),
+        sent: hops * bytes,
+        reduced: hops * bytes,
+        passes: 2.0,
+        rails: 1,
+    }
 }
 
 /// Every host is home to a share. A slice takes all its hops before the next starts.
-fn dealt(tree: Tree, rails: usize, bytes: f64, collective: Collective) -> Work {
+fn dealt(network: NetworkModel, tree: Tree, rails: usize, bytes: f64, collective: Collective) -> Work {
     let passes = if collective.counts_blocks() { 1.0 } else { 2.0 };
     let share = bytes / tree.nodes as f64;
-    let slices = slices(share * tree.breadth() as f64 / rails as f64);
+    let slices = network.slices(share * tree.breadth() as f64 / rails as f64);
     let hops = passes * tree.hops() as f64 * slices;
     Work { hops, sent: passes * (bytes - share), reduced: bytes - share, passes, rails }
 }
 
 /// The root's host is home to everything. Slices follow each other one hop apart, as fast as the root's
 /// host can serve its children.
-fn rooted(tree: Tree, rails: usize, bytes: f64) -> Work {
-    let slices = slices(bytes / rails as f64);
+fn rooted(network: NetworkModel, tree: Tree, rails: usize, bytes: f64) -> Work {
+    let slices = network.slices(bytes / rails as f64);
     let (hops, children) = (tree.hops() as f64, tree.children(0).count() as f64);
     let sent = (hops + (slices - 1.0) * children) * bytes / slices;
     Work { hops: hops + slices - 1.0, sent, reduced: sent, passes: 1.0, rails }
-}
-
-fn slices(message_bytes: f64) -> f64 {
-    (message_bytes / SLOT_BYTES).ceil().max(1.0)
 }

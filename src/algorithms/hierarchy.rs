@@ -105,26 +105,28 @@ fn schedule(topology: &Topology, buffers: Buffers, rank: usize, shape: Shape, ro
             free_scratch: scratch_used,
             uses_scratch: false,
         };
-        if topology.seat_of(rank) == route.rail {
+        if topology.on_rail(topology.host_of(rank), route.rail) == rank {
             leg.carry();
         } else {
             leg.ride();
         }
         scratch_used += usize::from(leg.uses_scratch);
     }
-    builder.finish(layout(tree, routes))
+    builder.finish(layout(topology, tree, routes))
 }
 
-/// Bounds what any rank needs by what the first rail, the busiest, carries for the busiest homes.
-fn layout(tree: Tree, routes: &[Route]) -> Layout {
+/// Bounds what any rank needs by what the first rail, the busiest, carries for the busiest homes, times
+/// the rails that share a rank or a link.
+fn layout(topology: &Topology, tree: Tree, routes: &[Route]) -> Layout {
     let mut loads = vec![0; tree.nodes];
     routes.iter().filter(|route| route.rail == 0).for_each(|route| loads[route.home] += 1);
     loads.sort_unstable();
-    let chunks_of = |homes| loads.iter().rev().take(homes).sum();
+    let chunks_of =
+        |homes, rails: usize| (rails * loads.iter().rev().take(homes).sum::<usize>()).min(routes.len());
 
     let waits_in_output = routes.iter().all(|route| route.takers == Party::Everyone);
-    let scratch = if waits_in_output { 0 } else { chunks_of(tree.forks()) };
-    Layout { chunks: routes.len(), width: chunks_of(tree.breadth()), scratch }
+    let scratch = if waits_in_output { 0 } else { chunks_of(tree.forks(), topology.rails_per_rank()) };
+    Layout { chunks: routes.len(), width: chunks_of(tree.breadth(), topology.rails_per_link()), scratch }
 }
 
 /// The node of `rank`'s host in the route's tree.
@@ -270,6 +272,6 @@ impl Leg<'_> {
     }
 
     fn carrier(&self, node: usize) -> usize {
-        self.topology.ranks_on((self.route.home + node) % self.tree.nodes)[self.route.rail]
+        self.topology.on_rail((self.route.home + node) % self.tree.nodes, self.route.rail)
     }
 }

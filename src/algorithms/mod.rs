@@ -83,18 +83,18 @@ pub(crate) fn schedule(topology: &Topology, choice: Choice, call: &Call, rank: u
 
 /// Every rank that some schedule of `rank` may use, in order. The relation is symmetric.
 ///
-/// Unless the topology is direct, these are the ranks of its host and, on its rail, those of the hosts
+/// Unless the topology is direct, these are the ranks of its host and, on its rails, those of the hosts
 /// that lie a power of two away in either direction.
 pub(crate) fn peers(topology: &Topology, rank: usize) -> Vec<usize> {
     if topology.is_direct() {
         return (0..topology.ranks()).filter(|&peer| peer != rank).collect();
     }
-    let (hosts, host, seat) = (topology.hosts(), topology.host_of(rank), topology.seat_of(rank));
+    let (hosts, host) = (topology.hosts(), topology.host_of(rank));
     let mut peers: Vec<_> = topology.neighbours(rank).collect();
-    if seat < topology.rails() {
+    for rail in topology.rails_of(rank) {
         for distance in (0..).map(|bit| 1 << bit).take_while(|&distance| distance < hosts) {
             let both_ways = [host + distance, host + hosts - distance];
-            peers.extend(both_ways.map(|other| topology.ranks_on(other % hosts)[seat]));
+            peers.extend(both_ways.map(|other| topology.on_rail(other % hosts, rail)));
         }
     }
     peers.sort_unstable();

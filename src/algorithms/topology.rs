@@ -3,7 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::cost::NetworkModel;
 use super::{LinkKind, Mesh};
+
+/// The most links to other hosts that a rank gets for being on several rails.
+const MAX_REMOTE_PEERS: usize = 64;
 
 /// What the ranks of a communicator are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,8 +32,8 @@ pub(crate) enum Mapping {
 
 /// The same on every rank.
 ///
-/// A rank's **seat** is its index among the ranks of its host. A **rail** is a seat that every host
-/// fills; only ranks on the same rail talk across the network.
+/// A rank's **seat** is its index among the ranks of its host. A **rail** carries a share of a
+/// buffer across the network. It has one rank on each host, and on a small host a rank is on several rails.
 #[derive(Clone, Debug)]
 pub(crate) struct Topology {
     pub(super) engine: Engine,
@@ -42,6 +46,9 @@ pub(crate) struct Topology {
     ranks_on: Vec<Vec<usize>>,
     rails: usize,
     seats: usize,
+    /// The ranks of the emptiest host.
+    fewest: usize,
+    pub(super) network: NetworkModel,
 }
 
 impl Topology {
@@ -58,8 +65,10 @@ impl Topology {
             seat_of.push(ranks_on[*host].len());
             ranks_on[*host].push(rank);
         }
-        let rails = ranks_on.iter().map(Vec::len).min().unwrap_or(0);
+        let fewest = ranks_on.iter().map(Vec::len).min().unwrap_or(1);
         let seats = ranks_on.iter().map(Vec::len).max().unwrap_or(0);
+        // A multiple of the fewest, so that those ranks share their host's load evenly.
+        let rails = fewest * (seats / fewest).min(MAX_REMOTE_PEERS / linked_hosts(ranks_on.len())).max(1);
         let mesh = (engine == Engine::Gpu && ranks_on.len() == 1)
             .then(|| Arc::new(Mesh::uniform(LinkKind::OwnMemory, LinkKind::OwnMemory.nominal())));
         Self {
@@ -73,6 +82,8 @@ impl Topology {
             ranks_on,
             rails,
             seats,
+            fewest,
+            network: NetworkModel::default(),
         }
     }
 
@@ -89,6 +100,11 @@ impl Topology {
     /// The same ranks, once they know their links. Until then these count as the fastest.
     pub fn with_mesh(self, mesh: Mesh) -> Self {
         Self { mesh: Some(Arc::new(mesh)), ..self }
+    }
+
+    /// The same ranks, once they know what each can send another in a round, and the speed that their interfaces state.
+    pub fn with_network(self, round_bytes: usize, megabits_per_second: Option<u32>) -> Self {
+        Self { network: NetworkModel::new(round_bytes, megabits_per_second), ..self }
     }
 
     /// The links, if all ranks are GPU ranks of one host. Such ranks run in lockstep.
@@ -126,7 +142,7 @@ impl Topology {
     }
 
     /// The ranks of `host`, by seat.
-    pub(super) fn ranks_on(&self, host: usize) -> &[usize] {
+    pub fn ranks_on(&self, host: usize) -> &[usize] {
         &self.ranks_on[host]
     }
 
@@ -136,13 +152,45 @@ impl Topology {
         after[1..].iter().chain(before).copied()
     }
 
-    /// The number of ranks on the emptiest host.
     pub(super) fn rails(&self) -> usize {
         self.rails
+    }
+
+    /// The rank of `host` that is on `rail`.
+    pub(super) fn on_rail(&self, host: usize, rail: usize) -> usize {
+        self.ranks_on[host][rail % self.ranks_on[host].len()]
+    }
+
+    /// The rails that `rank` is on.
+    pub(super) fn rails_of(&self, rank: usize) -> impl Iterator<Item = usize> {
+        (self.seat_of(rank)..self.rails).step_by(self.ranks_on(self.host_of(rank)).len())
+    }
+
+    /// The most rails that one rank is on.
+    pub(super) fn rails_per_rank(&self) -> usize {
+        self.rails / self.fewest
+    }
+
+    /// The most rails whose data passes between two ranks. A rank alone on the one smallest host has another peer
+    /// for each rail.
+    pub(super) fn rails_per_link(&self) -> usize {
+        let mut sizes: Vec<_> = self.ranks_on.iter().map(Vec::len).collect();
+        sizes.sort_unstable();
+        self.rails.div_ceil(if let [1, next, ..] = sizes[..] { next } else { self.fewest })
+    }
+
+    /// The most ranks of other hosts that one rank is linked to, unless the topology is direct.
+    pub fn most_remote_peers(&self) -> usize {
+        self.rails_per_rank() * linked_hosts(self.hosts())
     }
 
     /// The number of ranks on the fullest host.
     pub fn seats(&self) -> usize {
         self.seats
     }
+}
+
+/// At most so many hosts lie a power of two away from one, in either direction.
+fn linked_hosts(hosts: usize) -> usize {
+    (2 * hosts.next_power_of_two().ilog2() as usize).min(hosts - 1).max(1)
 }

@@ -22,6 +22,10 @@ pub(super) struct Card {
     pub zero_copy: bool,
     reproducible: bool,
     max_blocks: Option<usize>,
+    /// Those that its process may use.
+    cores: usize,
+    /// What its first network interface says of its speed.
+    megabits_per_second: Option<u32>,
     /// The address and value of a random word, with which peers test whether they can read this process.
     pub beacon: (usize, u64),
 }
@@ -34,6 +38,8 @@ impl Card {
             zero_copy: config.zero_copy,
             reproducible: config.reproducible,
             max_blocks: config.max_blocks,
+            cores: convoke_proxy::fault::cores(),
+            megabits_per_second: crate::control::stated_speed(config),
             beacon: (std::ptr::from_ref(beacon) as usize, *beacon),
         }
     }
@@ -50,6 +56,16 @@ pub(super) fn topology(cards: &[Card], peers: &[Peer]) -> Topology {
     let has_fnuz = cards.iter().all(|card| card.gpu.as_ref().is_some_and(|gpu| gpu.architecture == "gfx942"));
     Topology::new(peers.iter().map(|peer| peer.host).collect(), engine, Mapping::None, reproducible)
         .with_fnuz(has_fnuz)
+}
+
+/// Each rank's share of the cores that its process may use, if the other ranks of its host may use the same.
+pub(super) fn cores(cards: &[Card], topology: &Topology, rank: usize) -> usize {
+    cards[rank].cores / topology.ranks_on(topology.host_of(rank)).len()
+}
+
+/// The lowest speed that any rank's interface states.
+pub(super) fn megabits_per_second(cards: &[Card]) -> Option<u32> {
+    cards.iter().filter_map(|card| card.megabits_per_second).min()
 }
 
 /// The blocks that every GPU rank may use for a call, and those that it can keep resident beside the ranks that

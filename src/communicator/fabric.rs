@@ -14,11 +14,13 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{LONGEST_SLEEP, network};
+use super::LONGEST_SLEEP;
+use crate::call::Descriptor;
 use crate::config::Config;
 use crate::control::{Health, Member, Need, own_addresses};
 use crate::error::{Error, Result, error};
-use crate::executor::Sizing;
+use crate::executor::{Network, Path, Sizing};
+use crate::request::Route;
 
 /// How long the proof may take, unless that is more than half the deadline of start-up.
 const PROOF: Duration = Duration::from_secs(20);
@@ -85,7 +87,7 @@ impl Trial<'_> {
         let plan = Plan {
             rank,
             key: self.key,
-            channels: network::channels(&self.sizing),
+            channels: self.sizing.channels(),
             lanes: self.sizing.lanes,
             geometries: [self.sizing.geometry, self.sizing.transfer_geometry],
         };
@@ -197,6 +199,30 @@ impl Trial<'_> {
     }
 }
 
+/// As within a host, a send and a receive use the two halves of the same ports.
+impl Network for Fabric {
+    fn open_lane(&self, _: &Member, peer: usize, lane: usize) -> Result<Path> {
+        let [mine, theirs] = self.open(peer, lane).map_err(|cause| unusable(&cause))?;
+        Ok(Path::Shared { mine, theirs })
+    }
+
+    fn open_route(&self, member: &Arc<Member>, route: Route, channel: usize) -> Result<Path> {
+        self.open_lane(member, route.peer, channel)
+    }
+
+    fn carry(&self) -> bool {
+        Fabric::carry(self)
+    }
+
+    fn wake(&self) {
+        Fabric::wake(self);
+    }
+
+    fn unsent(&self) -> Vec<(usize, Descriptor)> {
+        Fabric::unsent(self)
+    }
+}
+
 impl Witness {
     fn hear(&self, cause: io::Error, after_trial: impl FnOnce(io::Error)) {
         match &mut *self.trial.lock() {
@@ -226,6 +252,6 @@ fn kind(offer: &Offer) -> Kind {
     (offer.provider.clone(), offer.address_format)
 }
 
-pub(super) fn unusable(cause: &io::Error) -> Error {
+fn unusable(cause: &io::Error) -> Error {
     error!(System, "cannot use libfabric: {cause}; NCCL_IB_DISABLE=1 selects TCP instead")
 }

@@ -21,13 +21,13 @@ mod mesh;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 mod neighbours;
-mod network;
 mod peer_access;
 mod probe;
 mod rank;
 mod setup;
 mod start;
 mod suspend;
+mod tcp;
 mod window;
 
 use std::fmt;

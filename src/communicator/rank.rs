@@ -8,8 +8,8 @@ use convoke_transports::Backoff;
 use convoke_transports::progress::{Driven, Pace, Progress};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::Transport;
 use super::setup::Outfit;
-use super::{Transport, network};
 use crate::algorithms::Mapping;
 use crate::config::Config;
 use crate::control::{Departure, Health, Member};
@@ -110,7 +110,12 @@ impl Rank {
 
     /// Makes the route's connections if this is its first use.
     pub fn open_route(&self, route: Route) -> Result<()> {
-        let paths = || network::open_route(&self.member, &self.setting, route);
+        let paths = || {
+            let network =
+                self.setting.network.as_ref().expect("the routes within a host are open from the start");
+            let open = |channel| network.open_route(&self.member, route, channel);
+            self.setting.sizing.channels_of(route).map(open).collect::<Result<_>>()
+        };
         let opened = match &self.executor {
             Executor::Host(host) => {
                 let mut engine = host.engine.lock();

@@ -1,6 +1,7 @@
 //! From membership to a working rank: open the device, trade cards, link up, agree on what can be mapped.
 
 use std::hash::{BuildHasher, RandomState};
+use std::iter::repeat;
 use std::sync::Arc;
 
 use convoke_transports::read_process;
@@ -12,7 +13,8 @@ use super::fabric::Trial;
 use super::neighbours::Neighbours;
 use super::peer_access::{self, PeerAccess};
 use super::rank::{Executor, HostRank};
-use super::{Transport, mesh, network};
+use super::tcp::Tcp;
+use super::{Transport, mesh};
 use crate::algorithms::{self, Engine, LinkKind, Mapping, Topology};
 use crate::config::Config;
 use crate::control::{Health, Member};
@@ -20,7 +22,7 @@ use crate::device::Device;
 use crate::device::gpu::{Gpu, Reach, Vendor};
 use crate::error::{Result, error};
 use crate::executor::gpu::{Launcher, MAX_LINKS};
-use crate::executor::{Setting, Sizing, host};
+use crate::executor::{Network, Setting, Sizing, host};
 
 /// What start-up yields.
 pub(super) struct Outfit {
@@ -69,26 +71,31 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         Some(_) => topology.with_mesh(mesh::agree(member, &cards, &access)?.with_blocks(blocks.0)),
         None => topology,
     };
+    let (identity, bus_id) = (cards[0].beacon.1, gpu.as_ref().map(|gpu| &*gpu.info().identity.bus_id));
+    let remote: Vec<_> = peers.iter().copied().filter(|peer| !neighbours.ranks.contains(peer)).collect();
     let sizing = Sizing::new(&topology, blocks);
+    let trial = Trial { member, health: &health, config, sizing, key: identity, gpu: bus_id, peers: &remote };
+    let (sizing, network, transport) = match topology.hosts() {
+        1 => (sizing, None, Transport::Tcp),
+        _ => open_network(&trial, &topology, &cards).map(|(sizing, it, name)| (sizing, Some(it), name))?,
+    };
+    let topology = topology.with_network(sizing.round_bytes(), card::megabits_per_second(&cards));
+
     let neighbours = Neighbours::new(member, &topology, sizing);
     let is_direct = |peer: &usize| access.kind(*peer) != LinkKind::HostMemory;
-    let (identity, bus_id) = (cards[0].beacon.1, gpu.as_ref().map(|gpu| &*gpu.info().identity.bus_id));
     let through_host: Vec<_> = neighbours.ranks.iter().copied().filter(|peer| !is_direct(peer)).collect();
     let shared = neighbours.share_memory(&through_host, bus_id)?;
     let outboxes = topology.mesh().map(|_| neighbours.share_outboxes(&through_host, bus_id)).transpose()?;
-    let remote: Vec<_> = peers.iter().copied().filter(|peer| !neighbours.ranks.contains(peer)).collect();
-    let trial = Trial { member, health: &health, config, sizing, key: identity, gpu: bus_id, peers: &remote };
-    let fabric = if topology.hosts() > 1 { trial.run()? } else { None };
-    let sizing = match (topology.engine(), topology.seats(), &fabric) {
-        (Engine::Host, 1, None) if !topology.is_direct() => sizing.for_sockets_alone(),
-        _ => sizing,
-    };
-    let mut paths = network::connect(member, fabric.as_ref(), &remote, sizing.lanes)?;
+    let mut paths = Vec::new();
+    for (network, &peer) in network.iter().flat_map(|network| repeat(network).zip(remote.iter().rev())) {
+        let lanes = (0..sizing.lanes).map(|lane| network.open_lane(member, peer, lane));
+        paths.push((peer, lanes.collect::<Result<_>>()?));
+    }
 
     let used = [
         (Transport::PeerMemory, access.regions.len() > 1),
         (Transport::SharedMemory, shared.iter().any(|(peer, _)| *peer != rank)),
-        (if fabric.is_some() { Transport::Fabric } else { Transport::Tcp }, !remote.is_empty()),
+        (transport, !remote.is_empty()),
     ];
     let findings = member.all_gather(&Findings {
         mapping: mapping(member, &topology, &cards, &access),
@@ -122,7 +129,7 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         topology: topology.with_mapping(mapping),
         sizing,
         health,
-        fabric,
+        network,
     });
     let executor = match gpu {
         Some(gpu) => Executor::Gpu(
@@ -153,6 +160,21 @@ pub(super) fn equip(member: &Member, device: Device, config: &Config, health: Ar
         announce(&setting, mapping, &transports, &cards, member.peers());
     }
     Ok(Outfit { setting, executor, transports, window_mapping })
+}
+
+/// The network between the hosts, and the sizes that suit it.
+fn open_network(
+    trial: &Trial<'_>,
+    topology: &Topology,
+    cards: &[Card],
+) -> Result<(Sizing, Box<dyn Network>, Transport)> {
+    if let Some(fabric) = trial.run()? {
+        return Ok((trial.sizing, Box::new(fabric), Transport::Fabric));
+    }
+    let cores = |rank| card::cores(cards, topology, rank);
+    let sizing = trial.sizing.over_tcp(topology, (0..cards.len()).map(cores).min().unwrap_or(0));
+    let tcp = Tcp::new(sizing, trial.gpu, cores(trial.member.rank()), trial.health.clone())?;
+    Ok((sizing, Box::new(tcp), Transport::Tcp))
 }
 
 fn are_threads(member: &Member) -> bool {

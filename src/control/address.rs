@@ -72,6 +72,18 @@ pub(crate) fn candidates(config: &Config) -> Result<Vec<IpAddr>> {
     choose(interfaces, config)
 }
 
+/// The megabits per second that the interface of the likeliest address states. Virtual ones may state none.
+pub(crate) fn stated_speed(config: &Config) -> Option<u32> {
+    let all = interfaces().ok()?;
+    let (name, _) = preferred(&all, config).into_iter().next()?;
+    fs::read_to_string(format!("/sys/class/net/{name}/speed"))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+        .filter(|&speed| speed > 0)
+}
+
 /// Whether `address` is this host's, as far as it can tell.
 pub(super) fn is_local(address: &Address) -> bool {
     let Address::Tcp(tcp) = address else { return true };
@@ -86,14 +98,8 @@ pub(super) fn is_of(family: Option<Family>, ip: IpAddr) -> bool {
 }
 
 fn choose(all: Vec<(String, IpAddr)>, config: &Config) -> Result<Vec<IpAddr>> {
-    let pattern = config.interfaces.as_deref();
-    let wanted = |(name, ip): &&(String, IpAddr)| {
-        // A link-local address means nothing without a scope, which differs from host to host.
-        let scoped = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        !scoped && is_of(config.family, *ip) && pattern.is_none_or(|pattern| matches(pattern, name))
-    };
-    let mut chosen: Vec<_> = all.iter().filter(wanted).collect();
-    if let (Some(pattern), []) = (pattern, &chosen[..]) {
+    let chosen = preferred(&all, config);
+    if let (Some(pattern), []) = (config.interfaces.as_deref(), &chosen[..]) {
         let known: Vec<_> = all.iter().map(|(name, ip)| format!("{name} ({ip})")).collect();
         let error = error!(
             InvalidArgument,
@@ -105,6 +111,18 @@ fn choose(all: Vec<(String, IpAddr)>, config: &Config) -> Result<Vec<IpAddr>> {
         }
         tracing::warn!("other hosts cannot reach this one: {error}");
     }
+    Ok(chosen.iter().map(|(_, ip)| *ip).take(MAX_ADDRESSES).collect())
+}
+
+/// Those of `all` that the settings allow, likeliest first.
+fn preferred<'a>(all: &'a [(String, IpAddr)], config: &Config) -> Vec<&'a (String, IpAddr)> {
+    let pattern = config.interfaces.as_deref();
+    let wanted = |(name, ip): &&(String, IpAddr)| {
+        // A link-local address means nothing without a scope, which differs from host to host.
+        let scoped = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        !scoped && is_of(config.family, *ip) && pattern.is_none_or(|pattern| matches(pattern, name))
+    };
+    let mut chosen: Vec<_> = all.iter().filter(wanted).collect();
     if chosen.iter().any(|(_, ip)| !ip.is_loopback()) {
         chosen.retain(|(_, ip)| !ip.is_loopback());
     }
@@ -114,7 +132,7 @@ fn choose(all: Vec<(String, IpAddr)>, config: &Config) -> Result<Vec<IpAddr>> {
     chosen.sort_by_key(|(name, ip)| {
         (is_virtual(name) || is_link_local(ip), !name.starts_with("ib"), ip.is_ipv6())
     });
-    Ok(chosen.iter().map(|(_, ip)| *ip).take(MAX_ADDRESSES).collect())
+    chosen
 }
 
 /// NCCL's syntax: a list of prefixes, which `^` turns into exclusions and `=` into whole names.

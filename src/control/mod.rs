@@ -35,7 +35,7 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use address::candidates as own_addresses;
+pub(crate) use address::{candidates as own_addresses, stated_speed};
 #[cfg(feature = "programs")]
 pub(crate) use address::{hostname, interfaces};
 pub(crate) use group::Peer;

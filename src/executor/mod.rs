@@ -5,6 +5,7 @@
 
 pub(crate) mod gpu;
 pub(crate) mod host;
+mod network;
 mod plan;
 mod reported;
 mod sizing;
@@ -12,10 +13,10 @@ mod sizing;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use convoke_transports::fabric::Fabric;
 use convoke_transports::tcp::{Receiver, Sender};
 use convoke_transports::{Port, Segment};
 
+pub(crate) use network::Network;
 pub(crate) use sizing::Sizing;
 
 use crate::algorithms::Topology;
@@ -30,8 +31,8 @@ pub(crate) struct Setting {
     pub topology: Topology,
     pub sizing: Sizing,
     pub health: Arc<Health>,
-    /// It carries the far side of the paths to other hosts, unless those are sockets.
-    pub fabric: Option<Fabric>,
+    /// Absent if there is one host.
+    pub network: Option<Box<dyn Network>>,
 }
 
 /// How one lane reaches one peer.
@@ -40,7 +41,7 @@ pub(crate) enum Path {
     Shared { mine: Port, theirs: Port },
     /// Ports in the two GPUs' memory, and the register that flushes writes to the peer's, if any.
     Device { mine: DevicePort, theirs: DevicePort, flush: Option<u64> },
-    /// A connection. A path for sends alone, or for receives alone, has only that half.
+    /// A host rank's connection. A path for sends alone, or for receives alone, has only that half.
     Socket { sender: Option<Sender>, receiver: Option<Receiver> },
 }
 

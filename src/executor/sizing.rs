@@ -2,6 +2,8 @@
 //!
 //! All of this follows from what every rank knows, so all ranks cut alike.
 
+use std::ops::RangeInclusive;
+
 use convoke_transports::{CELLS, Geometry, INLINE_BYTES};
 
 use crate::algorithms::{Engine, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, Mesh, Topology};
@@ -11,8 +13,14 @@ use crate::schedule::{Layout, Wire};
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// Lanes of a communicator whose FIFOs cross a network or meet a host rank. More would only add sockets.
+/// Lanes of a communicator whose GPU ranks meet host ranks, and the fewest of one whose FIFOs cross a network.
 const NARROW_LANES: usize = 4;
+/// Across hosts, GPU ranks have up to so many lanes while that takes no more than so many channels a rank.
+const NETWORK_LANES: usize = 16;
+const NETWORK_CHANNELS: usize = 64;
+/// Over TCP, a host rank gets a lane for each of its cores, within this range. A call gets one for so many bytes.
+const COPIED_LANES: RangeInclusive<usize> = 4..=8;
+const COPIED_LANE_BYTES: usize = MIB;
 /// The most lanes of a send or a receive, and the bytes for which one more pays.
 const TRANSFER_LANES: usize = 32;
 const TRANSFER_LANE_BYTES: usize = 32 * KIB;
@@ -45,6 +53,8 @@ pub(crate) struct Sizing {
     pub scratch_bytes: usize,
     pub transfer_lanes: usize,
     pub transfer_geometry: Geometry,
+    /// Whether host ranks have lanes beyond their first only so that proxies can copy to and from sockets for them.
+    pub has_copied_lanes: bool,
     lane_bytes: usize,
     engine: Engine,
     ranks: usize,
@@ -76,7 +86,16 @@ impl Sizing {
                     Engine::Gpu if topology.seats() <= 2 => MIB,
                     _ => 512 * KIB,
                 };
-                let lanes = if engine == Engine::Host { 1 } else { blocks.min(NARROW_LANES) };
+                let lanes = match engine {
+                    Engine::Host => 1,
+                    Engine::Gpu if !topology.is_direct() => {
+                        let fitting = NETWORK_CHANNELS / topology.most_remote_peers().next_power_of_two();
+                        blocks.min(fitting.clamp(NARROW_LANES, NETWORK_LANES))
+                    }
+                    _ => blocks.min(NARROW_LANES),
+                };
+                // Further lanes take no further memory.
+                let slot_bytes = slot_bytes / lanes.div_ceil(NARROW_LANES).next_power_of_two();
                 (lanes, ring(2, slot_bytes), MIB.max(2 * slot_bytes))
             }
             Engine::Mixed => {
@@ -93,10 +112,14 @@ impl Sizing {
                 (lanes, geometry, 32 * KIB)
             }
         };
-        let transfer_lanes = lanes.div_ceil(2).min(TRANSFER_LANES);
-        let transfer_bytes = match topology.mesh() {
-            Some(_) => (512 * KIB / peers).clamp(32 * KIB, 256 * KIB),
-            None => geometry.depth * geometry.slot_bytes,
+        let (transfer_lanes, transfer_bytes) = match topology.mesh() {
+            Some(_) => {
+                (lanes.div_ceil(2).min(TRANSFER_LANES), (512 * KIB / peers).clamp(32 * KIB, 256 * KIB))
+            }
+            None => {
+                let joined = lanes.div_ceil(NARROW_LANES).next_power_of_two();
+                (lanes.min(NARROW_LANES).div_ceil(2), joined * geometry.depth * geometry.slot_bytes)
+            }
         };
         // As under NCCL, eight small sends need no receive.
         let transfer_geometry = ring(CELLS as usize, transfer_bytes / CELLS as usize);
@@ -109,16 +132,34 @@ impl Sizing {
             scratch_bytes,
             transfer_lanes,
             transfer_geometry,
+            has_copied_lanes: false,
             lane_bytes,
             engine,
             ranks,
         }
     }
 
-    /// For host ranks whose collectives use only sockets. They have no slots to keep small, and between two messages
-    /// a connection runs dry, so longer ones are faster.
-    pub fn for_sockets_alone(self) -> Self {
-        Self { geometry: Geometry { slot_bytes: 2 * MIB, ..self.geometry }, scratch_bytes: 4 * MIB, ..self }
+    /// For hosts that talk over TCP, where every rank has at least so many `cores`.
+    pub fn over_tcp(mut self, topology: &Topology, cores: usize) -> Self {
+        if self.engine != Engine::Host || topology.is_direct() {
+            return self;
+        }
+        // With no FIFOs there are no slots to keep small. Between two messages a connection runs dry, so longer ones
+        // are faster.
+        if topology.seats() == 1 {
+            (self.geometry.slot_bytes, self.scratch_bytes) = (2 * MIB, 4 * MIB);
+        }
+        let lanes = cores.min(*COPIED_LANES.end()).min(NETWORK_CHANNELS / topology.most_remote_peers());
+        if COPIED_LANES.contains(&lanes) {
+            (self.lanes, self.lane_bytes, self.has_copied_lanes) = (lanes, COPIED_LANE_BYTES, true);
+        }
+        self
+    }
+
+    /// What a rank can send a peer in one round. Lanes that depend on the cores do not count, since this decides
+    /// between algorithms, and so changes bits.
+    pub fn round_bytes(&self) -> usize {
+        self.geometry.slot_bytes * if self.has_copied_lanes { 1 } else { self.lanes }
     }
 
     /// The bytes of one lane's outbox.

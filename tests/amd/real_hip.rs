@@ -126,6 +126,24 @@ fn hip_6_replays_our_graphs_and_reports_their_end() {
     });
 }
 
+/// Such a graph has a host node, which wakes the progress proxy.
+#[test]
+fn hip_6_replays_a_sum_across_hosts() {
+    let Some(driver) = FakeDriver::with_kernels() else { return };
+    let as_host = |rank: usize, command: &mut Command| {
+        driver.prepare(command).env("NCCL_HOSTID", rank.to_string()).env("NCCL_IB_DISABLE", "1");
+    };
+    in_processes(2, as_host, |seat| {
+        let (rank, stream) = (seat.join(CARDS[0]).unwrap(), Stream::new(CARDS[0]).unwrap());
+        let mut buffer = DeviceBuffer::from_slice(CARDS[0], &[1u8; 8]).unwrap();
+        let request = Request::all_reduce(buffer.as_ptr(), buffer.as_mut_ptr(), 8, DataType::U8, Op::Sum);
+        // SAFETY: the buffer has that many elements, and outlives the replays.
+        let graph = stream.capture(|| unsafe { rank.submit(request, stream.as_raw()) }).unwrap();
+        (0..3).for_each(|_| graph.launch(&stream).unwrap());
+        assert_eq!((rank.transports(), buffer.to_vec(&stream).unwrap()), (&[Transport::Tcp][..], vec![8; 8]));
+    });
+}
+
 #[test]
 fn hip_5_2_refuses_to_capture() {
     let Some(driver) = FakeDriver::new().and_then(with_hip_5) else { return };

@@ -13,6 +13,7 @@ use crate::support::{self, Process};
 on_every_network!(
     every_call_is_right_with_uneven_hosts_in_any_order,
     every_call_is_right_with_gpu_and_host_ranks_together,
+    every_call_is_right_between_gpus_with_a_small_host_among_them,
     a_split_keeps_the_network_and_outlives_its_parent,
     all_ranks_get_the_same_bits_and_on_request_those_of_one_host,
     hosts_may_have_ipv6_only,
@@ -25,6 +26,33 @@ fn every_call_is_right_with_uneven_hosts_in_any_order(network: Network) {
 
 fn every_call_is_right_with_gpu_and_host_ranks_together(network: Network) {
     on_hosts(3, network, &[], |hosts| run_across(hosts, "1g 2 2g 3g", "everything"));
+}
+
+fn every_call_is_right_between_gpus_with_a_small_host_among_them(network: Network) {
+    on_hosts(2, network, &[], |hosts| run_across(hosts, "1g 2g 1g", "everything"));
+}
+
+#[test]
+fn copy_proxies_start_for_large_calls_alone_and_stay_few() {
+    on_hosts(2, Network::ThreadedTcp, &[], |hosts| {
+        let copy_proxies = || {
+            let threads = Process::run(Command::new("sh").args(["-c", "cat /proc/*/task/*/comm"])).output;
+            threads.lines().filter(|name| *name == "convoke-copy").count()
+        };
+        for (port, layout) in (29500..).zip(["1 2", "1g 2g"]) {
+            for (count, is_large) in [(1000, false), (8 * LARGE, true)] {
+                let place = |_, rank: &mut Command| {
+                    _ = rank.env("NCCL_COMM_ID", format!("host1:{}", port + 2 * usize::from(is_large)))
+                };
+                let mut job = Job::start_with(hosts, layout, &format!("sum-for-ever {count}"), place);
+                job.wait_for_output("under way");
+                let expected = if is_large { 2..=14 } else { 0..=0 };
+                assert!(expected.contains(&copy_proxies()), "{layout}, {count}: {}", copy_proxies());
+                drop(job);
+                support::wait_until("the ranks have ended", || copy_proxies() == 0);
+            }
+        }
+    });
 }
 
 fn a_split_keeps_the_network_and_outlives_its_parent(network: Network) {

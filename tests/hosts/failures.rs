@@ -187,7 +187,9 @@ fn an_exit_in_the_middle_of_calls_keeps_its_status(network: Network) {
 
 fn start_running(hosts: &Hosts, layout: &str, timeout: Option<u64>) -> Job {
     let deadline = || timeout.map(|seconds| ("CONVOKE_TIMEOUT", seconds.to_string()));
-    let mut job = Job::start_with(hosts, layout, "sum-for-ever 40000", |_, rank| _ = rank.envs(deadline()));
+    let count = if matches!(hosts.network, Network::ThreadedTcp) { 2 * LARGE } else { 40_000 };
+    let mut job =
+        Job::start_with(hosts, layout, &format!("sum-for-ever {count}"), |_, rank| _ = rank.envs(deadline()));
     job.wait_for_output("under way");
     hosts.network.assert_used(&job.ranks[0].output());
     job

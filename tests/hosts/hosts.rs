@@ -20,7 +20,10 @@ static MACHINE: RwLock<()> = RwLock::new(());
 /// What is to carry the data between hosts.
 #[derive(Clone, Copy)]
 pub enum Network {
+    /// With no cores to spare.
     Tcp,
+    /// With cores enough for copy proxies, and for host ranks to have several lanes.
+    ThreadedTcp,
     /// With this `FI_PROVIDER`.
     Fabric(&'static str),
 }
@@ -69,7 +72,8 @@ fn run_on_switch(count: usize, network: Network, options: &[&str]) -> Option<()>
         // With its own default, every rank would spend most of a test on filling buffers.
         command.env("FI_PROVIDER", provider).env("FI_OFI_RXM_MSG_RX_SIZE", "128");
     } else {
-        command.env("NCCL_IB_DISABLE", "1");
+        let cores = if matches!(network, Network::ThreadedTcp) { "24" } else { "2" };
+        command.env("NCCL_IB_DISABLE", "1").env("CONVOKE_TEST_CORES", cores);
     }
     let output = Process::run(followed_by(&mut command, &support::this_test(SWITCH))).success();
     let reported = format!("{}: ", std::thread::current().name()?);
@@ -140,7 +144,7 @@ impl Hosts {
 impl Network {
     pub fn transport(self) -> Transport {
         match self {
-            Self::Tcp => Transport::Tcp,
+            Self::Tcp | Self::ThreadedTcp => Transport::Tcp,
             Self::Fabric(_) => Transport::Fabric,
         }
     }

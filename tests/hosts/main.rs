@@ -6,10 +6,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-/// Makes tests of functions that take a [`Network`](hosts::Network): one for TCP, and one for each provider.
+/// Makes tests of functions that take a [`Network`](hosts::Network): two for TCP, and one for each provider.
 macro_rules! on_every_network {
     ($($test:ident),+ $(,)?) => {
         on_every_network!(@ tcp, Tcp, $($test),+);
+        on_every_network!(@ threaded_tcp, ThreadedTcp, $($test),+);
         on_every_network!(@ rxm, Fabric("tcp;ofi_rxm"), $($test),+);
         on_every_network!(@ sockets, Fabric("sockets"), $($test),+);
     };

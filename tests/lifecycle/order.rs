@@ -133,6 +133,18 @@ fn a_captured_call_adds_one_node() {
 }
 
 #[test]
+fn across_hosts_a_graph_has_one_more_node_to_wake_the_proxy() {
+    Job::new(Site::GpuTcp, 2).run(|me| {
+        let mut rank = me.join();
+        let stream = rank.buffers.stream();
+        let nodes =
+            driver::count_nodes(&stream, || (0..10).for_each(|_| rank.start(Work::Sum(TINY)).unwrap()));
+        assert_eq!(nodes, 15);
+        me.meet("done");
+    });
+}
+
+#[test]
 fn a_replay_just_after_an_abort_ignores_the_share_that_a_peer_has_sent() {
     Job::new(Site::Gpu, 1).run(|me| {
         let mut ranks = me.threads::<2>();

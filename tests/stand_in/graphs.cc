@@ -220,6 +220,21 @@ HIP_API hipError_t hipGraphAddEventRecordNode(void** node, void* graph, void* co
                [&] { add_event_node(node, graph, after, count, event, Graph::Node::Record); });
 }
 
+struct HostCall {
+  void (*function)(void*);
+  void* argument;
+};
+
+HIP_API hipError_t hipGraphAddHostNode(void** node, void* handle, void* const* after, size_t count, const HostCall* call) {
+  return serve(__func__, Kind::Fallible, [&] {
+    require(node && call && call->function);
+    auto graph = graphs.get(handle);
+    Graph::Node added{Graph::Node::Host, graph->find(after, count)};
+    added.work = [call = *call] { call.function(call.argument); };
+    *node = graph->nodes.emplace_back(added).handle;
+  });
+}
+
 HIP_API hipError_t hipGraphAddDependencies(void* graph, void* const* from, void* const* to, size_t count) {
   return serve(__func__, Kind::Fallible, [&] { change_edges(graph, from, to, count, true); });
 }

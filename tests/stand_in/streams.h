@@ -58,9 +58,9 @@ struct UserObject {
 
 struct Graph {
   struct Node {
-    enum Type { Captured, Wait, Record } type;
+    enum Type { Captured, Wait, Record, Host } type;
     Nodes after;
-    // A captured node has these. Each captured stream is a branch; branch 0 began the capture.
+    // A captured node has these, and a host node the work. Each captured stream is a branch; branch 0 began the capture.
     size_t branch = 0;
     int device = 0;
     Work work = nullptr;

@@ -11,7 +11,7 @@ const LONE_YIELD: Duration = Duration::from_micros(2);
 /// How long a thread yields before it sleeps.
 const YIELDING: Duration = Duration::from_millis(2);
 /// A sleep is this fraction of the wait so far, which bounds the delay that sleeping adds.
-const SLEEP_FRACTION: u32 = 16;
+const SLEEP_FRACTION: u32 = 128;
 
 thread_local! {
     /// Whether this thread's last yield found its core shared. Spinning then only delays the peer.

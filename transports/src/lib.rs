@@ -2,10 +2,11 @@
 //!
 //! Ranks that share memory talk through a [`Fifo`]. Between hosts a host rank drives a [`tcp`] stream
 //! itself, while a GPU rank keeps to its FIFO and a [`Carrier`] takes the messages from there, on the
-//! [`progress`] proxy. On a [`fabric`] both kinds of rank keep to FIFOs.
+//! [`progress`] proxy, with copy proxies to help it. On a [`fabric`] both kinds of rank keep to FIFOs.
 
 mod backoff;
 mod carrier;
+mod copiers;
 mod distance;
 pub mod fabric;
 mod fifo;
@@ -16,7 +17,7 @@ mod segment;
 pub mod tcp;
 
 pub use backoff::Backoff;
-pub use carrier::{Carrier, Network};
+pub use carrier::{Carrier, Carriers};
 pub use fifo::{CELLS, Fifo, Geometry, INLINE_BYTES, Label, Port};
 pub use process::read_process;
 pub use segment::{Segment, whole_pages};

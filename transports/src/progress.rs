@@ -43,6 +43,13 @@ pub enum Pace {
     Moved,
 }
 
+/// Cuts the proxy's sleep short, if there is one. It allocates nothing, and waits for no work.
+pub fn wake() {
+    if let Ok(inbox) = PROXY.get_or_try_init(|| Err(())) {
+        inbox.wake();
+    }
+}
+
 /// Keeps the proxy polling some work. When dropped, the work is flushed briefly and let go.
 pub struct Driven {
     inbox: Arc<Inbox>,

@@ -53,11 +53,38 @@ fn peers_are_mutual_and_grow_with_the_host_and_the_logarithm_of_the_job() {
         let all: Vec<_> = (0..topology.ranks()).map(|rank| peers(&topology, rank)).collect();
         let logarithm = topology.hosts().next_power_of_two().ilog2() as usize;
         for (rank, mine) in all.iter().enumerate() {
-            assert!(mine.len() <= topology.neighbours(rank).count() + 2 * logarithm);
+            let remote = mine.len() - topology.neighbours(rank).count();
+            assert!(remote <= 2 * logarithm * topology.rails_of(rank).count() && remote <= 64);
+            assert!(remote <= topology.most_remote_peers());
             assert!(mine.is_sorted_by(|a, b| a < b));
             assert!(mine.iter().all(|&peer| peer != rank && all[peer].contains(&rank)));
         }
     }
+}
+
+#[test]
+fn a_small_host_does_not_narrow_the_links_between_the_others() {
+    // Two hosts of eight ranks, and one of a single rank.
+    let topology = placed((0..17).map(|rank| rank / 8).collect());
+    for algorithm in [Ring, Circulant] {
+        let schedules = verified(&topology, slots(algorithm), &call(AllReduce, 1));
+        for (rank, schedule) in schedules.iter().enumerate().take(8) {
+            assert!(schedule.rounds.iter().any(|round| round.positions(rank + 8) > 0), "rank {rank} is idle");
+        }
+        assert_eq!(schedules[0].layout.width, 1);
+    }
+}
+
+#[test]
+fn a_faster_network_and_larger_slots_change_the_choice() {
+    let last_doubling = |megabits| {
+        let topology = cluster(8, 1).with_network(MIB, Some(megabits));
+        (0..30).rfind(|bits| choose(&topology, &call(AllReduce, 1 << bits)).algorithm == Doubling)
+    };
+    assert!(last_doubling(1_000) < last_doubling(100_000));
+    let algorithm =
+        |round_bytes| choose(&cluster(8, 1).with_network(round_bytes, None), &call(AllReduce, 4 * MIB));
+    assert_eq!([64 * KIB, 4 * MIB].map(|bytes| algorithm(bytes).algorithm), [Ring, Circulant]);
 }
 
 #[test]

@@ -8,7 +8,8 @@ use std::ptr::{null, null_mut};
 use super::context::Current;
 use super::info::{Traits, queues_from};
 use super::table::{
-    Destructor, Failure, Handle, INVALID_VALUE, IpcBytes, NO_DEVICE, Outcome, fetch, functions, look_up,
+    Destructor, Failure, Handle, HostCall, INVALID_VALUE, IpcBytes, NO_DEVICE, Outcome, fetch, functions,
+    look_up,
 };
 use super::{Arguments, Shape};
 
@@ -102,6 +103,9 @@ functions! {
         );
         add_record_node = cuGraphAddEventRecordNode(
             node: *mut Handle, graph: Handle, after: *const Handle, len: usize, event: Handle
+        );
+        add_host_node = cuGraphAddHostNode(
+            node: *mut Handle, graph: Handle, after: *const Handle, len: usize, call: *const HostCall
         );
         add_edges = cuGraphAddDependencies(graph: Handle, from: *const Handle, to: *const Handle, len: usize);
         remove_edges = cuGraphRemoveDependencies(graph: Handle, from: *const Handle, to: *const Handle, len: usize);

@@ -10,8 +10,8 @@ use super::linked::from_bindings as bind;
 #[cfg(not(feature = "hip-sys"))]
 use super::table::look_up as bind;
 use super::table::{
-    Destructor, Failure, Handle, INVALID_VALUE, IpcBytes, NO_DEVICE, NOT_READY, Outcome, fetch, functions,
-    text,
+    Destructor, Failure, Handle, HostCall, INVALID_VALUE, IpcBytes, NO_DEVICE, NOT_READY, Outcome, fetch,
+    functions, text,
 };
 use super::{Arguments, Shape};
 
@@ -39,6 +39,9 @@ functions! {
         );
         add_record_node = hipGraphAddEventRecordNode(
             node: *mut Handle, graph: Handle, after: *const Handle, len: usize, event: Handle
+        );
+        add_host_node = hipGraphAddHostNode(
+            node: *mut Handle, graph: Handle, after: *const Handle, len: usize, call: *const HostCall
         );
         add_edges = hipGraphAddDependencies(graph: Handle, from: *const Handle, to: *const Handle, len: usize);
         remove_edges = hipGraphRemoveDependencies(graph: Handle, from: *const Handle, to: *const Handle, len: usize);

@@ -6,7 +6,7 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use super::table::{Handle, call, fetch};
+use super::table::{Handle, HostCall, call, fetch};
 use super::{Event, Gpu, RawStream};
 use crate::error::{Result, error};
 
@@ -84,6 +84,26 @@ impl Frontier<'_> {
                 call!(runtime, add_record_node(node, self.graph, first, len, event.handle()))
             })
             .map(Node)
+        })
+    }
+
+    /// Adds a node that has the runtime call `function` here. The stream's next node does not wait for that.
+    /// The function must not call the driver.
+    pub fn add_call(&self, function: fn()) -> Result<()> {
+        unsafe extern "C" fn run(function: *mut c_void) {
+            // SAFETY: this is the function that `add_call` was given.
+            let function = unsafe { std::mem::transmute::<*mut c_void, fn()>(function) };
+            convoke_proxy::callback("a graph's host node", function);
+        }
+
+        let ((first, len), host_call) =
+            (self.dependencies(), HostCall { function: run, argument: function as _ });
+        self.gpu.context.relaxed(|runtime| {
+            // SAFETY: the graph and its nodes are live, and the driver copies the parameters.
+            fetch(|node| unsafe {
+                call!(runtime, add_host_node(node, self.graph, first, len, &raw const host_call))
+            })
+            .map(|_: Handle| ())
         })
     }
 

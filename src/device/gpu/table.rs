@@ -39,6 +39,13 @@ impl Handle {
 /// What a runtime calls when a user object has lost its last reference.
 pub(super) type Destructor = unsafe extern "C" fn(*mut c_void);
 
+/// The parameters of a graph's host node, for both vendors.
+#[repr(C)]
+pub(super) struct HostCall {
+    pub function: unsafe extern "C" fn(*mut c_void),
+    pub argument: *mut c_void,
+}
+
 /// A driver's 64-byte name for an allocation, in halves because serde stops at 32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[repr(C)]

@@ -17,8 +17,6 @@ mod windows;
 
 use std::sync::Arc;
 
-use convoke_transports::fabric::Fabric;
-
 pub(crate) use self::launch::{Part, Target, launch};
 use self::layout::{Link, STATE_BYTES};
 pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
@@ -76,7 +74,7 @@ impl Launcher {
         outboxes: &Outboxes,
     ) -> Result<Self> {
         let (sizing, route_count) = (setting.sizing, setting.topology.ranks() * Route::KINDS);
-        let mut links = Links::new(setting.rank, gpu.clone(), setting.health.clone());
+        let mut links = Links::new(setting.rank, gpu.clone());
         let (link_count, first_route) = (peers.len(), sizing.lanes * peers.len());
         let mut table = vec![Link::default(); first_route + route_count * sizing.transfer_lanes];
         let ranks = peers.iter().map(|(peer, _)| *peer).collect();
@@ -121,7 +119,7 @@ impl Launcher {
             scratch,
             layout,
             staging: Vec::new(),
-            order: Order::new(state.clone(), setting.health.status())?,
+            order: Order::new(state.clone(), setting.health.status(), setting.network.is_some())?,
             peers: ranks,
             windows: Windows::default(),
             reported: Reported::new(setting.topology.ranks()),
@@ -163,8 +161,7 @@ impl Launcher {
         if !self.order.is_finished()? {
             return Ok(false);
         }
-        let on_fabric = self.setting.fabric.iter().flat_map(Fabric::unsent);
-        let unsent: Vec<_> = self.links.unsent().chain(on_fabric).collect();
+        let unsent = self.setting.network.as_ref().map_or(Vec::new(), |network| network.unsent());
         self.reported.beat(self.setting.health.status(), &unsent);
         Ok(unsent.is_empty())
     }
@@ -172,8 +169,7 @@ impl Launcher {
     /// Readies the rank for a launch of `blocks` blocks.
     #[inline]
     fn approach(&mut self, Target { stream, capture }: Target, blocks: u32) -> Result<()> {
-        self.links.expect_traffic();
-        self.setting.fabric.iter().for_each(Fabric::wake);
+        self.setting.network.iter().for_each(|network| network.wake());
         self.order.before(stream, capture, blocks)
     }
 

@@ -15,6 +15,8 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use convoke_transports::progress;
+
 use crate::device::gpu::{Activity, Arguments, Event, Kernel, Memory, Node, RawStream, Recording, StreamId};
 use crate::error::Result;
 use crate::status::Status;
@@ -32,6 +34,8 @@ pub(crate) struct Order {
     /// The captures whose graphs may be alive, oldest first.
     chains: Vec<Chain>,
     launch: Option<Launch>,
+    /// Whether the progress proxy carries some of the rank's FIFOs. A replay must then wake it.
+    has_network: bool,
 }
 
 /// The rank's launches in one capture.
@@ -53,10 +57,10 @@ enum Launch {
 
 impl Order {
     /// `state` starts with the rank's `State`.
-    pub fn new(state: Arc<Memory>, status: &Status) -> Result<Self> {
+    pub fn new(state: Arc<Memory>, status: &Status, has_network: bool) -> Result<Self> {
         let event = state.gpu().event()?;
         let activity = Activity::new(state, status)?;
-        Ok(Self { activity, event, launched_on: None, chains: Vec::new(), launch: None })
+        Ok(Self { activity, event, launched_on: None, chains: Vec::new(), launch: None, has_network })
     }
 
     pub fn activity(&self) -> &Arc<Activity> {
@@ -152,6 +156,9 @@ impl Order {
         let mut frontier = activity.gpu().frontier(stream)?;
         let recording = activity.record();
         frontier.attach(recording.clone())?;
+        if self.has_network {
+            frontier.add_call(progress::wake)?;
+        }
         frontier.wait_for(&activity.replayed)?;
         frontier.wait_for(&activity.launched)?;
         launch_wait(activity, activity.announced(), activity.addresses().1, stream)?;

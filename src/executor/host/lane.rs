@@ -153,9 +153,7 @@ impl Lane {
                 (run.round, run.done) = (0, run.done + run.plan.cut.slice_bytes);
                 turn.watch.count_slice()?;
             }
-            if (self.has_sockets || setting.fabric.is_some())
-                && !flush(&mut self.links, &self.peers, call, turn)
-            {
+            if setting.network.is_some() && !flush(&mut self.links, &self.peers, call, turn) {
                 return Ok(());
             }
             turn.finish_part(run.ticket);

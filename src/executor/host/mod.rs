@@ -16,7 +16,6 @@ use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
-use convoke_transports::fabric::Fabric;
 use convoke_transports::progress::Pace;
 
 use self::lane::{Lane, Run};
@@ -180,6 +179,9 @@ impl Engine {
         let plan = self.plans.find(&self.setting, &request.call, |schedule, _| schedule);
         let ticket = self.turn.open(plan.cut.lanes);
         self.turn.order.add_collective(ticket);
+        if plan.cut.lanes > 1 && self.setting.sizing.has_copied_lanes {
+            self.setting.network.iter().for_each(|network| network.wake());
+        }
         for lane in &mut self.lanes[..plan.cut.lanes] {
             lane.submit(Run::new(ticket, *request, plan, self.sequence));
         }
@@ -223,7 +225,7 @@ impl Engine {
             !self.turn.holds_back(next) && self.lanes.iter().all(|lane| lane.has_reached(next))
         });
         self.transfers.advance(due, &mut self.turn)?;
-        self.turn.moved |= self.setting.fabric.as_ref().is_some_and(Fabric::carry);
+        self.turn.moved |= self.setting.network.as_ref().is_some_and(|network| network.carry());
         Ok(())
     }
 

@@ -10,13 +10,23 @@ use crate::{Carrier, Fifo, Label};
 
 /// Carries a FIFO's messages into a connection.
 pub struct Outbound {
-    /// The far side of the rank's FIFO.
-    pub fifo: Fifo,
-    /// Where its messages go.
-    pub sender: Sender,
+    fifo: Fifo,
+    sender: Sender,
+}
+
+impl Outbound {
+    /// `fifo` is the far side of the rank's FIFO. The rank can ask that whether its messages have left.
+    pub fn new(fifo: Fifo, sender: Sender) -> Self {
+        fifo.promise_flush(true);
+        Self { fifo, sender }
+    }
 }
 
 impl Carrier for Outbound {
+    fn next_bytes(&mut self) -> io::Result<Option<u64>> {
+        Ok(self.fifo.extra().map(|[len, _]| len))
+    }
+
     fn carry(&mut self) -> io::Result<bool> {
         let (Some(label), Some([len, _])) = (self.fifo.label(), self.fifo.extra()) else { return Ok(false) };
         // SAFETY: the piece is within a slot that is ours until `consume`.
@@ -42,20 +52,25 @@ pub struct Inbound {
 }
 
 impl Carrier for Inbound {
-    fn carry(&mut self) -> io::Result<bool> {
+    fn next_bytes(&mut self) -> io::Result<Option<u64>> {
         // SAFETY: there are no pieces.
-        let mut moved = unsafe { self.receiver.receive(&[]) }?;
+        unsafe { self.receiver.receive(&[]) }?;
+        Ok(self.receiver.header().filter(|_| self.fifo.has_slot()).map(|(_, len)| len))
+    }
+
+    fn carry(&mut self) -> io::Result<bool> {
         let Some((label, len)) = self.receiver.header().filter(|_| self.fifo.has_slot()) else {
-            return Ok(moved);
+            return Ok(false);
         };
         // SAFETY: the piece is within a slot that is ours until `post`.
-        moved |= unsafe { self.receiver.receive(&[slot(&self.fifo, self.fifo.outgoing(false), len)?]) }?;
-        if self.receiver.is_complete() {
+        let has_read =
+            unsafe { self.receiver.receive(&[slot(&self.fifo, self.fifo.outgoing(false), len)?]) }?;
+        let is_complete = self.receiver.is_complete();
+        if is_complete {
             self.fifo.post(label, Some([len, 0]));
             self.receiver.consume();
-            moved = true;
         }
-        Ok(moved)
+        Ok(has_read || is_complete)
     }
 
     fn awaits(&self) -> Option<RawFd> {

@@ -3,7 +3,7 @@ use std::net::{TcpListener, TcpStream};
 use super::*;
 use crate::fifo::tests::{GEOMETRY, pair};
 use crate::progress::Progress;
-use crate::{Carrier, Network};
+use crate::{Carrier, Carriers};
 
 fn connection() -> (Sender, Receiver) {
     let [near, far] = sockets();
@@ -64,8 +64,8 @@ fn a_message_may_come_byte_by_byte_and_its_header_be_read_alone() {
 fn carriers_deliver_slots_whole_and_in_order_through_a_narrow_connection() {
     let (sender, receiver) = connection();
     let ((mut source, near), (far, mut sink)) = (pair(), pair());
-    let network = Network::new(|_, cause| panic!("{cause}"));
-    network.add(1, Box::new(Outbound { fifo: near, sender }));
+    let network = Carriers::new(1, |_, cause| panic!("{cause}"));
+    network.add(1, Box::new(Outbound::new(near, sender)));
     network.add(0, Box::new(Inbound { fifo: far, receiver }));
     let lens = [0, 1, GEOMETRY.slot_bytes, 4095, 4096, 40_000, 16];
     let (mut sent, mut received) = (0, 0);
@@ -109,7 +109,7 @@ fn a_send_frees_its_memory_at_once_though_the_kernel_takes_only_part() {
 #[test]
 fn a_length_beyond_the_slot_and_a_closed_connection_are_errors() {
     let first_error = |mut inbound: Inbound| loop {
-        if let Err(error) = inbound.carry() {
+        if let Err(error) = inbound.next_bytes().and_then(|_| inbound.carry()) {
             break error.kind();
         }
     };
