@@ -1,6 +1,6 @@
 //! The look-up in front of every call: a schedule is built once, in the form that its executor wants.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::Setting;
 use super::sizing::Cut;
@@ -21,7 +21,7 @@ pub(super) struct Plan {
 /// A rank's schedules, each compiled to a `P`. They last as long as the rank, and so outlive its graphs.
 pub(super) struct Plans<P> {
     compiled: Vec<P>,
-    known: HashMap<(Choice, Call), (usize, Layout)>,
+    known: FxHashMap<(Choice, Call), (usize, Layout)>,
     latest: Option<(Call, Plan)>,
     /// It replaces the communicator's, once ranks can map more than they could at the start.
     remapped: Option<Topology>,
@@ -29,7 +29,7 @@ pub(super) struct Plans<P> {
 
 impl<P> Plans<P> {
     pub fn new() -> Self {
-        Self { compiled: Vec::new(), known: HashMap::new(), latest: None, remapped: None }
+        Self { compiled: Vec::new(), known: FxHashMap::default(), latest: None, remapped: None }
     }
 
     #[inline]

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::request::Request;
+/// A call's output, then what it reads.
+pub(super) type Buffers = [Range<usize>; 4];
 
 /// What a set of calls reads, and what it writes.
 #[derive(Default)]
@@ -13,17 +14,14 @@ pub(super) struct Footprint {
 }
 
 impl Footprint {
-    /// Adds the call of `rank`, one of `ranks`.
-    pub fn add(&mut self, request: &Request, rank: usize, ranks: usize) {
-        let [output, reads @ ..] = request.ranges(rank, ranks);
+    pub fn add(&mut self, [output, reads @ ..]: Buffers) {
         self.writes.insert(output);
         reads.into_iter().for_each(|range| self.reads.insert(range));
     }
 
-    /// Whether that call writes what these touch, or reads what these write.
-    pub fn conflicts(&self, request: &Request, rank: usize, ranks: usize) -> bool {
-        let ranges = request.ranges(rank, ranks);
-        self.reads.overlaps(&ranges[0]) || ranges.iter().any(|range| self.writes.overlaps(range))
+    /// Whether a call with these buffers writes what the set touches, or reads what it writes.
+    pub fn conflicts(&self, buffers: &Buffers) -> bool {
+        self.reads.overlaps(&buffers[0]) || buffers.iter().any(|range| self.writes.overlaps(range))
     }
 }
 
@@ -47,8 +45,11 @@ impl Addresses {
     }
 
     fn last_overlap(&self, range: &Range<usize>) -> Option<Range<usize>> {
+        if range.is_empty() {
+            return None;
+        }
         let (&start, &end) = self.0.range(..range.end).next_back()?;
-        (range.start < end && !range.is_empty()).then_some(start..end)
+        (range.start < end).then_some(start..end)
     }
 }
 

@@ -3,13 +3,13 @@
 //! All that a group has for one GPU goes to one of its streams there, which first waits for the others and which
 //! they then wait for. So calls keep their order across communicators, and need only one hardware queue.
 
-use std::collections::{BTreeMap, HashMap};
 use std::ptr;
 
 use parking_lot::MutexGuard;
+use rustc_hash::FxHashMap;
 
 use super::Entry;
-use super::stages::{Collective, Stage, Stages};
+use super::stages::{Stage, Stages};
 use crate::communicator::{Executor, Rank};
 use crate::device::Device;
 use crate::device::gpu::RawStream;
@@ -22,9 +22,17 @@ struct Queue<'a> {
     capture: Option<u64>,
     streams: Vec<RawStream>,
     ranks: Vec<&'a Rank>,
-    /// By their place in the whole group, each with the number of `transfers` that were made before it.
-    collectives: BTreeMap<usize, (Collective, usize)>,
+    collectives: Vec<Placed>,
     transfers: Vec<Part>,
+}
+
+/// A rank's part in a collective, or one of that collective's internal transfers.
+struct Placed {
+    /// The collective's place in the whole group.
+    place: usize,
+    /// How many of the queue's `transfers` were made before it.
+    transfers_before: usize,
+    part: Part,
 }
 
 /// Launches the GPU ranks' calls among `entries`. An error fails all of those ranks, since some of their
@@ -56,7 +64,7 @@ pub(super) unsafe fn launch(entries: &[Entry]) -> Result<()> {
 /// A collective has its place from the first rank that made it, so that all GPUs get the same order.
 fn sort_into_queues<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<Vec<Queue<'a>>> {
     let mut queues: Vec<Queue> = Vec::new();
-    let (mut calls_made, mut places, mut place) = (HashMap::new(), HashMap::new(), 0);
+    let (mut calls_made, mut places, mut place) = (FxHashMap::default(), FxHashMap::default(), 0);
     for Entry { rank, request, stream } in entries {
         let queue = queue_for(&mut queues, rank, *stream)?;
         let part = Part { rank: index_of(&mut queue.ranks, rank), request: *request, repeats: 0 };
@@ -71,9 +79,7 @@ fn sort_into_queues<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<Vec<
             let next = places.len();
             place = *places.entry((rank.setting.identity, *made)).or_insert(next);
         }
-        let (collective, _) =
-            queue.collectives.entry(place).or_insert((Collective::default(), queue.transfers.len()));
-        if request.route.is_none() { &mut collective.parts } else { &mut collective.transfers }.push(part);
+        queue.collectives.push(Placed { place, transfers_before: queue.transfers.len(), part });
     }
     Ok(queues)
 }
@@ -110,8 +116,14 @@ fn index_of<'a>(ranks: &mut Vec<&'a Rank>, rank: &'a Rank) -> usize {
 impl Queue<'_> {
     fn stages(&mut self) -> Result<Vec<Stage>> {
         let mut stages = Stages::new(&self.ranks, std::mem::take(&mut self.transfers));
-        for (collective, transfers_before) in std::mem::take(&mut self.collectives).into_values() {
-            stages.add(collective, transfers_before)?;
+        self.collectives.sort_by_key(|placed| placed.place);
+        let mut parts = Vec::new();
+        for collective in self.collectives.chunk_by(|a, b| a.place == b.place) {
+            let all = collective.iter().map(|placed| placed.part);
+            parts.clear();
+            parts.extend(all.clone().filter(|part| part.request.route.is_none()));
+            let transfers = all.filter(|part| part.request.route.is_some()).collect();
+            stages.add(&parts, transfers, collective[0].transfers_before)?;
         }
         Ok(stages.finish())
     }

@@ -3,12 +3,13 @@
 //! The blocks of a launch do not wait for each other, so a call that depends on another's buffers starts a new one.
 //! Sends and receives must all progress together. They go into the last launch, unless a collective depends on them.
 
-use std::collections::HashMap;
 use std::mem::take;
-use std::ops::Range;
 
-use super::footprint::Footprint;
+use rustc_hash::FxHashMap;
+
+use super::footprint::{Buffers, Footprint};
 use super::gpu::lock;
+use crate::call::Call;
 use crate::communicator::Rank;
 use crate::error::Result;
 use crate::executor::gpu::Part;
@@ -22,23 +23,13 @@ pub(super) struct Stage {
     pub transfers: Vec<Part>,
 }
 
-/// One collective, as far as it is this GPU's: a part for each of its ranks here, and their internal transfers.
-#[derive(Default)]
-pub(super) struct Collective {
-    pub parts: Vec<Part>,
-    pub transfers: Vec<Part>,
-}
-
-/// A rank's index, and the ranges of a request's buffers.
-type RankBuffers = (usize, [Range<usize>; 4]);
-
 pub(super) struct Stages<'a> {
     ranks: &'a [&'a Rank],
     done: Vec<Stage>,
     open: Stage,
     footprint: Footprint,
     /// The open stage's calls by rank and buffers, each with its number among that rank's.
-    numbers: HashMap<RankBuffers, (Request, usize)>,
+    numbers: FxHashMap<(usize, Buffers), (Call, usize)>,
     counts: Vec<usize>,
     /// The user's sends and receives, until they get a stage. Of them, `made` come before the call at hand.
     waiting: Vec<Part>,
@@ -53,39 +44,37 @@ impl<'a> Stages<'a> {
         Self { ranks, done, open, footprint, numbers, counts, waiting: transfers, made: 0, made_footprint }
     }
 
-    /// Adds the next collective, which was made after the first `transfers_before` sends and receives.
-    pub fn add(&mut self, mut collective: Collective, transfers_before: usize) -> Result<()> {
+    /// Adds the next collective, as far as it is this GPU's: a part for each of its ranks here, and their internal
+    /// `transfers`. It was made after the first `transfers_before` sends and receives.
+    pub fn add(&mut self, parts: &[Part], mut transfers: Vec<Part>, transfers_before: usize) -> Result<()> {
         while self.made < transfers_before.min(self.waiting.len()) {
-            let part = self.waiting[self.made];
-            let (rank, ranks) = self.place(&part);
-            self.made_footprint.add(&part.request, rank, ranks);
+            self.made_footprint.add(self.buffers(&self.waiting[self.made]));
             self.made += 1;
         }
-        let all = || collective.parts.iter().chain(&collective.transfers);
-        if all().any(|part| self.conflicts(&self.made_footprint, part)) {
+        let all = || parts.iter().chain(&transfers);
+        if self.made > 0 && all().any(|part| self.conflicts(&self.made_footprint, part)) {
             self.add_waiting();
             self.close();
         }
-        let repeats = |part: &Part| collective.transfers.is_empty() && self.repeated(part).is_some();
+        let repeats = |part: &Part| transfers.is_empty() && self.repeats(part);
         if all().any(|part| self.conflicts(&self.footprint, part) && !repeats(part)) {
             self.close();
         }
-        self.stage_inputs(&mut collective.transfers)?;
+        self.stage_inputs(&mut transfers)?;
 
-        for mut part in collective.parts {
-            let (rank, ranks) = self.place(&part);
+        for mut part in parts.iter().copied() {
             self.counts[part.rank] += 1;
-            part.repeats = self.repeated(&part).map_or(0, |number| self.counts[part.rank] - number);
-            self.numbers.insert(
-                (part.rank, part.request.ranges(rank, ranks)),
-                (part.request, self.counts[part.rank]),
-            );
-            self.footprint.add(&part.request, rank, ranks);
+            let (buffers, count) = (self.buffers(&part), self.counts[part.rank]);
+            // An earlier call with the same buffers is one that this repeats, or the stage would have been closed.
+            match self.numbers.insert((part.rank, buffers.clone()), (part.request.call, count)) {
+                Some((_, number)) if !buffers[0].is_empty() => part.repeats = count - number,
+                _ => self.footprint.add(buffers),
+            }
             self.open.calls.push(part);
         }
         // A peer's next collective may wait for these.
-        if !collective.transfers.is_empty() {
-            self.open.transfers = collective.transfers;
+        if !transfers.is_empty() {
+            self.open.transfers = transfers;
             self.close();
         }
         Ok(())
@@ -97,17 +86,17 @@ impl<'a> Stages<'a> {
         self.done
     }
 
-    /// The number of the call in the open stage that `part` repeats without reading its output. The two may share a
-    /// launch: they run on the same lanes, unless they repeat each other on all ranks, and so write the same bytes.
-    fn repeated(&self, part: &Part) -> Option<usize> {
-        let (rank, ranks) = self.place(part);
-        let ranges = part.request.ranges(rank, ranks);
-        let is_in_place = ranges[1..].iter().any(|read| overlap(read, &ranges[0]));
-        let &(earlier, number) = self.numbers.get(&(part.rank, ranges)).filter(|_| !is_in_place)?;
+    /// Whether `part` repeats a call of the open stage without reading its output. The two may share a launch: they
+    /// run on the same lanes, unless they repeat each other on all ranks, and so write the same bytes.
+    fn repeats(&self, part: &Part) -> bool {
+        let (buffers, call) = (self.buffers(part), &part.request.call);
+        let is_in_place = buffers[1..].iter().any(|read| overlap(read, &buffers[0]));
         // A mapped call divides its bytes among lanes in another way if some rank declines.
-        let is_mapped =
-            || lock(self.ranks[part.rank]).is_some_and(|mut launcher| launcher.maps(&earlier.call));
-        (earlier.call == part.request.call && !earlier.call.premultiplied && !is_mapped()).then_some(number)
+        let is_mapped = || lock(self.ranks[part.rank]).is_some_and(|mut launcher| launcher.maps(call));
+        !is_in_place
+            && !call.premultiplied
+            && self.numbers.get(&(part.rank, buffers)).is_some_and(|(earlier, _)| earlier == call)
+            && !is_mapped()
     }
 
     /// Copies aside, in a stage of their own, the inputs of the sends that a receive will overwrite.
@@ -157,8 +146,12 @@ impl<'a> Stages<'a> {
     }
 
     fn conflicts(&self, footprint: &Footprint, part: &Part) -> bool {
+        footprint.conflicts(&self.buffers(part))
+    }
+
+    fn buffers(&self, part: &Part) -> Buffers {
         let (rank, ranks) = self.place(part);
-        footprint.conflicts(&part.request, rank, ranks)
+        part.request.ranges(rank, ranks)
     }
 
     /// The part's rank in its communicator, and how many that has.

@@ -1,11 +1,8 @@
 //! A rank's collectives as the tasks of a launch.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use super::layout::{Calls, Cut, Extras, Task};
 use super::list::List;
 use super::{Launcher, Part, flagged, program};
-use crate::algorithms::{self, Alone};
 use crate::call::Call;
 use crate::device::gpu::{Gpu, Kernel};
 use crate::error::Result;
@@ -40,49 +37,27 @@ impl Launcher {
     pub(super) fn pack_calls(&mut self, list: &mut List, parts: &[Part], may_offer: bool) -> Result<Packed> {
         let place = list.push(&[Calls { rank: self.layout, count: parts.len() as u32, ..Calls::default() }]);
         let mut packed = Packed { place, lanes: 0, has_offer: false };
-        for part in parts {
+        let may_offer = may_offer && (2..=MAX_SPREAD).contains(&parts.len());
+        let offer = may_offer.then(|| self.offer(parts)).flatten();
+        for (index, part) in parts.iter().enumerate() {
             let plan = self.plan(&part.request.call);
             let mut task = task(&part.request, &plan);
             task.cut = self.cut(list, part.rank, &plan);
             task.extras = self.extras(list, part, &plan)?;
-            list.push(&[task]);
             packed.lanes = packed.lanes.max(plan.cut.lanes);
+            if let Some((lanes, plan)) = offer.as_ref().map(|offer| &offer.spreads[index]) {
+                task.spread = self.cut(list, part.rank, plan);
+                (task.spread_from, task.spread_lanes) = (lanes.start as u8, lanes.len() as u8);
+                packed.lanes = packed.lanes.max(lanes.end);
+            }
+            list.push(&[task]);
         }
-        if may_offer && (2..=MAX_SPREAD).contains(&parts.len()) {
-            self.offer(list, parts, &mut packed);
+        if let Some(offer) = offer {
+            list.push(&offer.first_tasks);
+            (list.at::<Calls>(place).offer, packed.has_offer) = (offer.hash, true);
         }
         list.end_item(place);
         Ok(packed)
-    }
-
-    /// Gives the tasks their lanes for when they are spread, and the item its offer.
-    fn offer(&mut self, list: &mut List, parts: &[Part], packed: &mut Packed) {
-        let alone = |&Part { request: Request { call, .. }, .. }| {
-            let Plan { choice, cut, .. } = self.plan(&call);
-            Alone { call, choice, lanes: cut.lanes }
-        };
-        let (calls, lanes): (Vec<_>, _) = (parts.iter().map(alone).collect(), self.setting.sizing.lanes);
-        let Some(ranges) = algorithms::spread(&self.setting.topology, &calls, lanes) else { return };
-
-        // Calls with one output may run side by side only if they give the same bytes, so only if they repeat each
-        // other on every rank. The hash covers that too.
-        let mut hasher = DefaultHasher::new();
-        let mut first_tasks = vec![parts.len() as u16; lanes];
-        for (index, (part, range)) in parts.iter().zip(ranges).enumerate() {
-            let (call, compile) = (&part.request.call, compiler(&self.setting, &self.gpu, &self.peers));
-            (call.descriptor(0), part.repeats, &range).hash(&mut hasher);
-            let plan = self.plans.on_slots(&self.setting, call, range.len(), "choice in a group", compile);
-            let spread = self.cut(list, part.rank, &plan);
-            let task: &mut Task =
-                list.at(packed.place + (size_of::<Calls>() + index * size_of::<Task>()) / 8);
-            (task.spread, task.spread_from, task.spread_lanes) =
-                (spread, range.start as u8, range.len() as u8);
-            packed.lanes = packed.lanes.max(range.end);
-            first_tasks[range].iter_mut().for_each(|first| *first = (index as u16).min(*first));
-        }
-        list.push(&first_tasks);
-        list.at::<Calls>(packed.place).offer = hasher.finish() as u32 | 1;
-        packed.has_offer = true;
     }
 
     /// Adds the plan's program to the list. The rank has the index `rank` in the launch.
@@ -160,7 +135,11 @@ fn cut(Plan { cut, .. }: &Plan) -> Cut {
 
 /// Turns a schedule into the words that a kernel runs. `peers` are the ranks behind the links.
 #[inline]
-fn compiler(setting: &Setting, gpu: &Gpu, peers: &[usize]) -> impl FnOnce(Schedule, Wire) -> Vec<u64> {
+pub(super) fn compiler(
+    setting: &Setting,
+    gpu: &Gpu,
+    peers: &[usize],
+) -> impl FnOnce(Schedule, Wire) -> Vec<u64> {
     move |schedule, wire| match wire {
         Wire::Flagged => bytemuck::cast::<_, [u64; 2]>(flagged::encode(&schedule, setting.rank)).into(),
         _ => {

@@ -9,6 +9,7 @@ mod launch;
 mod layout;
 mod links;
 mod list;
+mod offer;
 mod order;
 mod program;
 mod suspend;
@@ -23,6 +24,7 @@ pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
 pub(crate) use self::links::Inboxes;
 use self::links::Links;
 use self::list::List;
+use self::offer::Offers;
 use self::order::Order;
 use self::suspend::Offloaded;
 pub(crate) use self::windows::Window;
@@ -57,6 +59,7 @@ pub(crate) struct Launcher {
     /// The waits of data that [`is_idle`](Self::is_idle) has found unsent.
     reported: Reported,
     plans: Plans<Vec<u64>>,
+    offers: Offers,
     windows: Windows,
     /// Whether the log has said that peers could not reach its buffers.
     has_declined: bool,
@@ -126,6 +129,7 @@ impl Launcher {
             has_declined: false,
             offloaded: None,
             plans: Plans::new(),
+            offers: Offers::default(),
             list: Some(List::new()),
             setting,
             gpu,

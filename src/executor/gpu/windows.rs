@@ -54,6 +54,7 @@ impl Launcher {
     /// the same place among its calls.
     pub fn add_window(&mut self, window: Window, mapping: Mapping) -> u64 {
         self.plans.remap(self.setting.topology.clone().with_mapping(mapping));
+        self.offers = Default::default();
         self.windows.registered += 1;
         self.windows.open.insert(self.windows.registered, window);
         self.windows.registered
