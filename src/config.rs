@@ -73,17 +73,19 @@ impl Config {
     /// Reads the settings from `lookup`. An empty value counts as unset.
     pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let text = |name: &str| lookup(name).map(|value| value.trim().to_owned()).filter(|v| !v.is_empty());
-        let switch =
-            |name, unset| Ok::<_, crate::Error>(read(name, text(name), "0 or 1", flag)?.unwrap_or(unset));
+        let switch = |name: &str, unset| {
+            let parse = if variables::is_nccls(name) { nccl_flag } else { flag };
+            Ok::<_, crate::Error>(read(name, text(name), "0 or 1", parse)?.unwrap_or(unset))
+        };
         let name = "CONVOKE_TIMEOUT";
         let timeout = read(name, text(name), "a number of seconds above 0", seconds)?;
         let name = "NCCL_SOCKET_FAMILY";
         let family = read(name, text(name), "AF_INET or AF_INET6", family)?;
         let name = "NCCL_COMM_BLOCKING";
-        let blocking = read(name, text(name), "0 or 1", flag)?;
+        let blocking = read(name, text(name), "0 or 1", nccl_flag)?;
         let name = "NCCL_MAX_CTAS";
         let max_blocks =
-            read(name, text(name), "a whole number above 0", |v| v.parse().ok().filter(|&n| n > 0))?;
+            read(name, text(name), "a whole number above 0", |v| nccl_number(v).filter(|&n| n > 0))?;
         Ok(Self {
             timeout,
             zero_copy: switch("CONVOKE_ZERO_COPY", true)?,
@@ -137,6 +139,20 @@ fn flag(value: &str) -> Option<bool> {
     }
 }
 
+fn nccl_flag(value: &str) -> Option<bool> {
+    flag(value).or_else(|| nccl_number(value).map(|number| number != 0))
+}
+
+/// As NCCL reads one, with C's `strtoll`: `0x` starts hexadecimal and `0` octal, and the rest of the text is ignored.
+fn nccl_number(value: &str) -> Option<usize> {
+    let value = value.strip_prefix('+').unwrap_or(value);
+    let (digits, radix) = match value.strip_prefix("0x") {
+        Some(digits) => (digits, 16),
+        None => (value, if value.starts_with('0') { 8 } else { 10 }),
+    };
+    usize::from_str_radix(digits.split(|digit: char| !digit.is_digit(radix)).next()?, radix).ok()
+}
+
 pub(crate) fn seconds(value: &str) -> Option<Duration> {
     /// Longer deadlines are cut to this, so that adding one to an instant cannot overflow.
     const CENTURY: f64 = 3.2e9;
@@ -166,6 +182,16 @@ mod tests {
         assert_eq!(with("CONVOKE_TIMEOUT", "").unwrap().timeout, None);
         assert!(!with("CONVOKE_ZERO_COPY", "Off").unwrap().zero_copy);
         assert_eq!(with("NCCL_SOCKET_FAMILY", "AF_INET6").unwrap().family, Some(Family::V6));
+    }
+
+    #[test]
+    fn nccls_numbers_are_read_as_nccl_reads_them() {
+        for (text, number) in [("0x10", 16), ("010", 8), ("+12", 12), ("4 # for this card", 4)] {
+            assert_eq!(with("NCCL_MAX_CTAS", text).unwrap().max_blocks, Some(number));
+        }
+        for (text, is_disabled) in [("1 # none here", true), ("2", true), ("0x0", false)] {
+            assert_eq!(with("NCCL_IB_DISABLE", text).unwrap().fabric, !is_disabled);
+        }
     }
 
     #[test]

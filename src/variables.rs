@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fs};
 
 /// Every variable that is set. An earlier source hides a later one.
@@ -15,6 +17,27 @@ pub(crate) fn all() -> BTreeMap<String, OsString> {
         }
     }
     all
+}
+
+/// Warns, once in a process, of each line in the files that is neither a setting nor a comment.
+pub(crate) fn warn_of_bad_lines() {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    // Relaxed: it guards no data.
+    if HAS_WARNED.swap(true, Relaxed) {
+        return;
+    }
+    for (path, file) in files().filter_map(|path| fs::read(&path).ok().map(|file| (path, file))) {
+        for (number, line) in (1..).zip(String::from_utf8_lossy(&file).lines().map(str::trim)) {
+            let is_setting =
+                line.split_once('=').is_some_and(|(name, _)| !name.trim().contains(char::is_whitespace));
+            if !(line.is_empty() || line.starts_with('#') || is_setting) {
+                tracing::warn!(
+                    "line {number} of {} is ignored, since it is not NAME=value: {line:?}",
+                    path.display()
+                );
+            }
+        }
+    }
 }
 
 /// Whether `name` is of NCCL's or RCCL's kind, and so may stand in their files.

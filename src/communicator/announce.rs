@@ -30,6 +30,7 @@ pub(super) fn announce(
         Mapping::Write => tracing::info!("large copies write the peers' buffers"),
         Mapping::Full => tracing::info!("large calls work on the peers' buffers"),
     }
+    crate::variables::warn_of_bad_lines();
     let ignored = ignored_variables();
     if !ignored.is_empty() {
         tracing::info!("ignoring {}", ignored.join(", "));

@@ -75,8 +75,10 @@ pub(super) fn blocks(cards: &[Card], peers: &[Peer]) -> Result<(usize, usize)> {
     let (mut blocks, mut resident) = (MAX_LANES, usize::MAX);
     for (rank, (card, peer)) in cards.iter().zip(peers).enumerate() {
         let Some(gpu) = &card.gpu else { continue };
-        let ranks =
-            sharers.entry((peer.host, peer.pid, &gpu.identity)).and_modify(|ranks| *ranks += 1).or_insert(1);
+        let ranks = sharers
+            .entry((peer.host, peer.process, &gpu.identity))
+            .and_modify(|ranks| *ranks += 1)
+            .or_insert(1);
         if *ranks > gpu.queues.min(gpu.multiprocessors) {
             return Err(error!(
                 InvalidUsage,

@@ -61,7 +61,7 @@ pub(crate) fn hostname() -> String {
 
 /// The addresses of this host that peers should try, likeliest first.
 pub(crate) fn candidates(config: &Config) -> Result<Vec<IpAddr>> {
-    let interfaces = match interfaces() {
+    let interfaces = match offered(config) {
         Ok(interfaces) => interfaces,
         Err(cause) if super::socket::is_shortage(&cause) || config.interfaces.is_some() => {
             return Err(Error::system("list the network interfaces", cause));
@@ -74,7 +74,7 @@ pub(crate) fn candidates(config: &Config) -> Result<Vec<IpAddr>> {
 
 /// The megabits per second that the interface of the likeliest address states. Virtual ones may state none.
 pub(crate) fn stated_speed(config: &Config) -> Option<u32> {
-    let all = interfaces().ok()?;
+    let all = offered(config).ok()?;
     let (name, _) = preferred(&all, config).into_iter().next()?;
     fs::read_to_string(format!("/sys/class/net/{name}/speed"))
         .ok()?
@@ -111,6 +111,9 @@ fn choose(all: Vec<(String, IpAddr)>, config: &Config) -> Result<Vec<IpAddr>> {
         }
         tracing::warn!("other hosts cannot reach this one: {error}");
     }
+    if let Some((name, ip)) = chosen.first() {
+        tracing::info!("other hosts will try {ip}, on {name}, first");
+    }
     Ok(chosen.iter().map(|(_, ip)| *ip).take(MAX_ADDRESSES).collect())
 }
 
@@ -143,8 +146,18 @@ fn matches(pattern: &str, name: &str) -> bool {
     items.any(|item| if exact { name == item } else { name.starts_with(item) }) != excluded
 }
 
+/// The interfaces to choose from. Those without a carrier count only if no other would lead to another host.
+fn offered(config: &Config) -> io::Result<Vec<(String, IpAddr)>> {
+    let live = interfaces_with(libc::IFF_RUNNING)?;
+    if preferred(&live, config).iter().any(|(_, ip)| !ip.is_loopback()) { Ok(live) } else { interfaces() }
+}
+
 /// Every address of every interface that is up.
 pub(crate) fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
+    interfaces_with(libc::IFF_UP)
+}
+
+fn interfaces_with(flag: libc::c_int) -> io::Result<Vec<(String, IpAddr)>> {
     let mut first = ptr::null_mut();
     // SAFETY: `first` is a valid place for the head of the list.
     if unsafe { libc::getifaddrs(&mut first) } != 0 {
@@ -154,7 +167,7 @@ pub(crate) fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
     // SAFETY: each link of the list is null or valid until `freeifaddrs`.
     while let Some(entry) = unsafe { next.as_ref() } {
         next = entry.ifa_next;
-        if entry.ifa_addr.is_null() || entry.ifa_flags & libc::IFF_UP as u32 == 0 {
+        if entry.ifa_addr.is_null() || entry.ifa_flags & flag as u32 == 0 {
             continue;
         }
         // SAFETY: the name is a C string, and the address has the type that its family says.

@@ -16,7 +16,8 @@ use super::id::{Ticket, UniqueId, Venue};
 use super::listen::Listener;
 use super::root::Root;
 use super::roster::{Answer, Claim, Table};
-use super::service::{Behind, Service, on_any_address};
+use super::secret_file::HOW_TO_SHARE;
+use super::service::{Behind, Listening, Service, on_any_address};
 use super::socket::MAX_MESSAGE;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result, error};
@@ -60,10 +61,11 @@ impl CheckIn {
     /// Asks for the table. With an error in place of the `card`, it withdraws this rank instead.
     pub async fn ask(&self, card: Result<Card>) -> Result<Arc<Table>> {
         let (mut backoff, mut trouble) = (Backoff::new(), String::from("no answer"));
-        let mut history = History::default();
+        let (mut history, mut has_found_job) = (History::default(), false);
         let mut claim =
             Claim { rank: self.rank, ranks: self.ranks, token: self.token, patience: Duration::ZERO, card };
         while let Ok(outcome) = timeout_at(self.deadline + OVERTIME, self.ask_once(&mut claim)).await {
+            has_found_job &= matches!(outcome, Err(Miss::Unknown));
             match outcome.map_err(|miss| history.weigh(miss)) {
                 Ok(Answer::Table(table)) if table.cards.len() == self.ranks => return Ok(table),
                 Ok(Answer::Table(_)) => {
@@ -74,7 +76,16 @@ impl CheckIn {
                 Err(Miss::Again(why)) => trouble = why,
                 Err(Miss::Refused(why) | Miss::Silent(why)) if self.is_fixed() => trouble = why,
                 Err(Miss::Unknown) if self.is_fixed() => {
-                    trouble = "another job listens there, or CONVOKE_SECRET differs".into();
+                    // Once may be a root that has opened between our two calls.
+                    let was_found = std::mem::replace(&mut has_found_job, self.finds_signpost().await);
+                    if was_found && has_found_job {
+                        let rank = self.rank;
+                        return Err(error!(
+                            InvalidUsage,
+                            "rank {rank} has another secret than rank 0: {HOW_TO_SHARE}"
+                        ));
+                    }
+                    trouble = "another job listens there".into();
                 }
                 Err(Miss::Refused(why) | Miss::Silent(why)) => {
                     return Err(error!(
@@ -162,6 +173,14 @@ impl CheckIn {
         answer.await.map_err(|cause| Miss::Fatal(died(cause)))
     }
 
+    /// Whether this job's root is at the meeting place, whatever its secret.
+    async fn finds_signpost(&self) -> bool {
+        let Some(secret) = self.ticket.signpost else { return false };
+        let (addresses, from) = (self.ticket.places(), self.rank);
+        let target = Target { addresses, secret, from, to: None, purpose: Purpose::CheckIn };
+        timeout_at(self.deadline, target.knock()).await.is_ok_and(|found| found.is_ok())
+    }
+
     /// The root, if it is in this process or this rank is the one to open it.
     fn own_root(&self) -> Result<Option<Arc<Root>>, Miss> {
         if let Some(Behind::Root(root)) =
@@ -179,7 +198,9 @@ impl CheckIn {
             Err(cause) => return Err(Miss::Fatal(Error::system("listen on a Unix socket", cause))),
         };
         listeners.extend(self.bind_first(tcp, named)?);
-        Root::open(&self.service, self.ticket.secret, listeners).map(Some).map_err(Miss::Fatal)
+        Root::open(&self.service, &self.ticket, listeners, Listening::default())
+            .map(Some)
+            .map_err(Miss::Fatal)
     }
 
     /// Listens at the first of `addresses` that is free, if there are any.

@@ -29,7 +29,10 @@ pub(crate) struct Peer {
     /// Hosts are numbered from 0, in the order of their first ranks.
     pub host: usize,
     pub hostname: String,
+    /// For people, and for trying: ranks in different containers may have the same.
     pub pid: u32,
+    /// Tells the processes of a host apart.
+    pub process: u64,
     /// In this rank's process, and counted to its host.
     pub same_process: bool,
 }
@@ -55,6 +58,7 @@ impl Group {
                 host: card.host as usize,
                 hostname: card.hostname.clone(),
                 pid: card.pid,
+                process: card.process,
                 same_process: (card.host, card.process) == home,
             };
             (peer, card.addresses.clone())

@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::address::{Address, is_of};
 use super::handshake::Secret;
+use super::launch::Job;
 use super::root::Root;
-use super::service::{Behind, Service};
-use super::{MAGIC, PROTOCOL, launch};
+use super::service::{Behind, Listening, Service};
+use super::{MAGIC, PROTOCOL, launch, secret_file};
 use crate::config::Config;
 use crate::error::{Error, Result, error};
 
@@ -25,6 +26,8 @@ pub struct UniqueId([u8; 128]);
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Ticket {
     pub secret: Secret,
+    /// At a fixed address: what the job's ranks know even if their secrets differ. It lets nobody in.
+    pub signpost: Option<Secret>,
     pub venue: Venue,
     pub addresses: Vec<Address>,
 }
@@ -78,18 +81,18 @@ impl UniqueId {
 
     /// An id for ranks of this process alone. It needs no socket.
     pub(crate) fn private() -> Result<Self> {
-        Self::open_root(Venue::Private, Vec::new())
+        Self::open_root(Venue::Private, Listening::default())
     }
 
     pub(super) fn with(config: &Config) -> Result<Self> {
         match &config.comm_id {
             Some(address) => Self::at(address, 1, &launch::job(), config),
-            None => Self::open_root(Venue::Maker, Service::get()?.addresses(config)?),
+            None => Self::open_root(Venue::Maker, Service::get()?.listen(config)?),
         }
     }
 
     /// The id of a `job` whose rank 0 listens at `address`, or on one of the next few `ports`.
-    pub(super) fn at(address: &str, ports: u8, job: &str, config: &Config) -> Result<Self> {
+    pub(super) fn at(address: &str, ports: u8, job: &Job, config: &Config) -> Result<Self> {
         let refuse = |why: &dyn fmt::Display| {
             error!(
                 InvalidArgument,
@@ -104,14 +107,17 @@ impl UniqueId {
         }
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let named = host != "localhost" && host.parse::<IpAddr>().is_err();
-        let mut ticket = Ticket::fixed(&(found[0].port(), job), host, Venue::Fixed { ports, named }, config);
+        // Anyone can reach a port, and guess it and the job's name.
+        let key = config.secret.clone().or_else(|| job.key.clone()).map_or_else(secret_file::read, Ok)?;
+        let (job, venue) = ((found[0].port(), &job.name), Venue::Fixed { ports, named });
+        let mut ticket = Ticket::fixed(&job, host, venue, Some(&key));
         ticket.addresses.extend(found.into_iter().map(Address::Tcp));
         Ok(ticket.seal())
     }
 
-    /// The id of a `job` on one host.
+    /// The id of a `job` on one host. Only the same user can reach its root, so it needs no secret.
     pub(super) fn local(job: &str, config: &Config) -> Self {
-        Ticket::fixed(&job, "", Venue::Fixed { ports: 0, named: false }, config).seal()
+        Ticket::fixed(&job, "", Venue::Fixed { ports: 0, named: false }, config.secret.as_deref()).seal()
     }
 
     pub(super) fn ticket(&self) -> Result<Ticket> {
@@ -127,10 +133,11 @@ impl UniqueId {
         }
     }
 
-    fn open_root(venue: Venue, addresses: Vec<Address>) -> Result<Self> {
+    fn open_root(venue: Venue, listening: Listening) -> Result<Self> {
         let secret = Secret::random().map_err(|cause| Error::system("draw a secret", cause))?;
-        Root::open(&Service::get()?, secret, Vec::new())?;
-        Ok(Ticket { secret, venue, addresses }.seal())
+        let ticket = Ticket { secret, signpost: None, venue, addresses: listening.addresses.clone() };
+        Root::open(&Service::get()?, &ticket, Vec::new(), listening)?;
+        Ok(ticket.seal())
     }
 }
 
@@ -142,10 +149,11 @@ impl fmt::Debug for UniqueId {
 
 impl Ticket {
     /// Ranks may know `host` by different names, so it only keeps the Unix sockets of different jobs apart.
-    fn fixed(job: &impl Serialize, host: &str, venue: Venue, config: &Config) -> Self {
-        let secret = Secret::PUBLIC.derive("job", &(job, &config.secret));
-        let name = secret.derive("socket", &(host, rustix::process::geteuid().as_raw())).tag();
-        Self { secret, venue, addresses: vec![Address::Unix(name)] }
+    fn fixed(job: &impl Serialize, host: &str, venue: Venue, key: Option<&str>) -> Self {
+        let signpost = Secret::PUBLIC.derive("job", job);
+        let name = signpost.derive("socket", &(host, rustix::process::geteuid().as_raw())).tag();
+        let secret = signpost.derive("key", &key);
+        Self { secret, signpost: Some(signpost), venue, addresses: vec![Address::Unix(name)] }
     }
 
     /// The id, with as many of the addresses as fit.

@@ -33,6 +33,15 @@ struct Launcher {
     span: Span,
     /// Together they identify the job, and are the same on all its hosts.
     job: &'static [&'static str],
+    /// A random number that it draws for each job, and tells only the ranks.
+    key: Option<&'static str>,
+}
+
+/// A launcher's job. Without a launcher it is empty.
+#[derive(Default)]
+pub(super) struct Job {
+    pub name: String,
+    pub key: Option<String>,
 }
 
 /// How to tell whether the job is on one host.
@@ -57,6 +66,7 @@ const LAUNCHERS: &[Launcher] = &[
         local_rank: "LOCAL_RANK",
         span: Span::RanksHere("LOCAL_WORLD_SIZE"),
         job: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
+        key: None,
     },
     Launcher {
         name: "Open MPI",
@@ -64,7 +74,8 @@ const LAUNCHERS: &[Launcher] = &[
         ranks: "OMPI_COMM_WORLD_SIZE",
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
         span: Span::RanksHere("OMPI_COMM_WORLD_LOCAL_SIZE"),
-        job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"],
+        job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+        key: Some("OMPI_MCA_orte_precondition_transports"),
     },
     Launcher {
         name: "MPICH",
@@ -73,6 +84,25 @@ const LAUNCHERS: &[Launcher] = &[
         local_rank: "MPI_LOCALRANKID",
         span: Span::RanksHere("MPI_LOCALNRANKS"),
         job: &["PMI_JOBID", "PMI_KVSNAME"],
+        key: None,
+    },
+    Launcher {
+        name: "Flux",
+        rank: "FLUX_TASK_RANK",
+        ranks: "FLUX_JOB_SIZE",
+        local_rank: "FLUX_TASK_LOCAL_ID",
+        span: Span::Hosts("FLUX_JOB_NNODES"),
+        job: &["FLUX_JOB_ID"],
+        key: None,
+    },
+    Launcher {
+        name: "PALS",
+        rank: "PALS_RANKID",
+        ranks: "PMI_SIZE",
+        local_rank: "PALS_LOCAL_RANKID",
+        span: Span::RanksHere("PALS_LOCAL_SIZE"),
+        job: &["PALS_APID"],
+        key: None,
     },
     Launcher {
         name: "Slurm",
@@ -82,6 +112,7 @@ const LAUNCHERS: &[Launcher] = &[
         local_rank: "SLURM_LOCALID",
         span: Span::Hosts("SLURM_STEP_NUM_NODES"),
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        key: None,
     },
 ];
 
@@ -121,8 +152,8 @@ impl Launch {
     }
 }
 
-/// What identifies the job that this process is part of; empty without a launcher.
-pub(super) fn job() -> String {
+/// The job that this process is part of.
+pub(super) fn job() -> Job {
     Launcher::find(&variable).map(|launcher| launcher.job(&variable)).unwrap_or_default()
 }
 
@@ -139,8 +170,9 @@ impl Launcher {
         lookup(self.local_rank).is_some() && (!is_alone || lookup(self.span.variable()).is_some())
     }
 
-    fn job(&self, lookup: Lookup<'_>) -> String {
-        self.job.iter().filter_map(|name| lookup(name)).collect::<Vec<_>>().join("/")
+    fn job(&self, lookup: Lookup<'_>) -> Job {
+        let parts: Vec<_> = self.job.iter().filter_map(|name| lookup(name)).collect();
+        Job { name: parts.join("/"), key: self.key.and_then(lookup) }
     }
 
     fn id(&self, lookup: Lookup<'_>, one_host: bool, config: &Config) -> Result<UniqueId> {
@@ -149,7 +181,11 @@ impl Launcher {
             return UniqueId::at(address, 1, &job, config);
         }
         if one_host {
-            return Ok(UniqueId::local(&if job.is_empty() { launcher_process(lookup) } else { job }, config));
+            let name = job.name + job.key.as_deref().unwrap_or_default();
+            return Ok(UniqueId::local(
+                &if name.is_empty() { launcher_process(lookup) } else { name },
+                config,
+            ));
         }
         let (Some(host), Some(port)) = (lookup("MASTER_ADDR"), lookup("MASTER_PORT")) else {
             return Err(error!(
@@ -209,7 +245,8 @@ mod tests {
                 .split_whitespace()
                 .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         };
-        Launch::read(&lookup, &Config::parse(lookup)?)
+        let config = Config::parse(lookup)?;
+        Launch::read(&lookup, &Config { secret: config.secret.clone().or(Some("test".into())), ..config })
     }
 
     const SRUN: &str =
@@ -228,6 +265,17 @@ mod tests {
         assert_eq!(place(format!("{alone} {mpirun}")), Some(("Open MPI", 5, 8)));
         assert_eq!(place(format!("{mpirun} {alone} LOCAL_WORLD_SIZE=1")), Some(("torchrun", 0, 1)));
         assert_eq!(place("SLURM_PROCID=0 SLURM_NTASKS=4".into()), None);
+    }
+
+    #[test]
+    fn flux_and_pals_give_each_rank_its_place_on_its_host() {
+        let flux = "FLUX_TASK_RANK=5 FLUX_JOB_SIZE=8 FLUX_TASK_LOCAL_ID=1 FLUX_JOB_NNODES=2 FLUX_JOB_ID=f2";
+        let pals = "PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4 PALS_APID=9";
+        for (name, own) in [("Flux", flux), ("PALS", pals)] {
+            let found = launch(&format!("{own} PMI_RANK=5 PMI_SIZE=8 NCCL_COMM_ID=localhost:29500 {SRUN}"));
+            let found = found.unwrap().unwrap();
+            assert_eq!((found.launcher, found.rank, found.ranks, found.local_rank), (name, 5, 8, 1));
+        }
     }
 
     #[test]

@@ -24,7 +24,7 @@ use super::link::persist;
 use super::mailbox::Parcel;
 use super::message::{Departure, Envelope, Message, Topic};
 use super::node::{Event, Node};
-use super::service::Service;
+use super::service::{Listening, Service};
 use super::socket::MAX_MESSAGE;
 use super::{inherit, last_word};
 use crate::config::Config;
@@ -44,6 +44,8 @@ pub(crate) struct Member {
     group: Arc<Group>,
     health: Arc<Health>,
     patience: Duration,
+    /// Empty if all ranks are on this host.
+    listening: Listening,
     /// See [`Node::start`].
     all_sent: Receiver<()>,
 }
@@ -64,7 +66,7 @@ impl Member {
             let check_in = CheckIn::new(id, rank, ranks, config)?;
             Ok((own_card(&check_in, config)?, check_in))
         };
-        let (card, check_in) = prepare().map_err(|error| {
+        let ((card, listening), check_in) = prepare().map_err(|error| {
             Self::withdraw(id, rank, ranks, config, &error);
             health.fail(error)
         })?;
@@ -84,7 +86,7 @@ impl Member {
             }?;
             let group =
                 Group::new(rank, check_in.ticket.secret.derive("session", &table.session), &table.cards);
-            Self::start(check_in.service, group, &config, own)
+            Self::start(check_in.service, group, listening, &config, own)
         })?;
         member.linked()
     }
@@ -135,13 +137,21 @@ impl Member {
                 self.rank()
             )
         })?;
-        Self::start(self.service.clone(), group, config, health)
+        Self::start(self.service.clone(), group, self.listening.clone(), config, health)
     }
 
-    fn start(service: Arc<Service>, group: Group, config: &Config, health: Arc<Health>) -> Result<Self> {
+    fn start(
+        service: Arc<Service>,
+        group: Group,
+        listening: Listening,
+        config: &Config,
+        health: Arc<Health>,
+    ) -> Result<Self> {
+        let listening =
+            if group.peers.iter().any(|peer| peer.host > 0) { listening } else { Listening::default() };
         let group = Arc::new(group);
-        let all_sent = Node::start(&service, &group, &health, config)?;
-        Ok(Self { service, group, health, patience: config.start_up(), all_sent })
+        let all_sent = Node::start(&service, &group, &health, config, listening.clone())?;
+        Ok(Self { service, group, health, patience: config.start_up(), listening, all_sent })
     }
 
     /// Waits for the links, without which a death would go unnoticed.
@@ -294,13 +304,14 @@ fn spare_descriptor() -> Option<OwnedFd> {
     eventfd(0, EventfdFlags::CLOEXEC).ok()
 }
 
-fn own_card(check_in: &CheckIn, config: &Config) -> Result<Card> {
+fn own_card(check_in: &CheckIn, config: &Config) -> Result<(Card, Listening)> {
     let process = check_in.service.process();
-    let (host, addresses) = match check_in.ticket.venue {
-        Venue::Private => (0, Vec::new()),
-        _ => (host_key(config, process)?, check_in.service.addresses(config)?),
+    let (host, listening) = match check_in.ticket.venue {
+        Venue::Private => (0, Listening::default()),
+        _ => (host_key(config, process)?, check_in.service.listen(config)?),
     };
-    Ok(Card { host, process, hostname: hostname(), pid: std::process::id(), addresses })
+    let addresses = listening.addresses.clone();
+    Ok((Card { host, process, hostname: hostname(), pid: std::process::id(), addresses }, listening))
 }
 
 /// Runs `task`, which keeps the `deadline`, in the service proxy, and waits for it. Its error fails the rank.

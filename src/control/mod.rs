@@ -30,6 +30,7 @@ mod policy;
 mod report;
 mod root;
 mod roster;
+mod secret_file;
 mod service;
 mod socket;
 #[cfg(test)]
@@ -49,7 +50,7 @@ pub(crate) use message::Departure;
 pub(crate) use policy::Policy;
 
 /// The version of everything that ranks put in an id or on a socket, the framing of data included.
-const PROTOCOL: u8 = 2;
+const PROTOCOL: u8 = 3;
 
 /// What ids and connections start with, in every version.
 const MAGIC: [u8; 4] = *b"CNVK";

@@ -19,7 +19,7 @@ use super::link::{self, Link};
 use super::mailbox::{Mailbox, Parcel};
 use super::message::{Departure, Envelope, Fate, Message, News};
 use super::policy::Policy;
-use super::service::{Behind, Door, Reprieve, Service};
+use super::service::{Behind, Door, Listening, Reprieve, Service};
 use super::socket::Socket;
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -69,6 +69,7 @@ pub(super) struct Node {
     neighbours: BTreeMap<usize, Neighbour>,
     links: JoinSet<()>,
     searches: JoinSet<()>,
+    _listening: Listening,
 }
 
 struct Neighbour {
@@ -85,6 +86,7 @@ impl Node {
         group: &Arc<Group>,
         health: &Arc<Health>,
         config: &Config,
+        listening: Listening,
     ) -> Result<Receiver<()>> {
         let (events, inbox) = health.claim_events()?;
         health.group.get_or_init(|| group.clone());
@@ -97,6 +99,7 @@ impl Node {
             neighbours: BTreeMap::new(),
             links: JoinSet::new(),
             searches: JoinSet::new(),
+            _listening: listening,
         };
         let door = Door { secret: group.secret, behind: Behind::Node(events.clone()) };
         service.open_door(group.secret.door(Some(group.rank)), door);

@@ -10,10 +10,11 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::address::hostname;
-use super::handshake::{Secret, random};
+use super::handshake::random;
+use super::id::Ticket;
 use super::listen::Listener;
 use super::roster::{Answer, Claim, Roster};
-use super::service::{Behind, Door, Reprieve, Service, descriptor_share};
+use super::service::{Behind, Door, Listening, Reprieve, Service, descriptor_share};
 use super::socket::Socket;
 use crate::error::{Error, Result, error};
 
@@ -36,8 +37,14 @@ pub(super) struct Root {
 }
 
 impl Root {
-    /// Opens the root for `secret`. One with `listeners` of its own is at a fixed address.
-    pub fn open(service: &Arc<Service>, secret: Secret, listeners: Vec<Listener>) -> Result<Arc<Self>> {
+    /// Opens the root of `ticket`. At a fixed address it has `listeners` of its own, and elsewhere it keeps the
+    /// process's open.
+    pub fn open(
+        service: &Arc<Service>,
+        ticket: &Ticket,
+        listeners: Vec<Listener>,
+        listening: Listening,
+    ) -> Result<Arc<Self>> {
         let session = random().map_err(|cause| Error::system("draw a random number", cause))?;
         let root = Arc::new(Self {
             process: service.process(),
@@ -45,15 +52,23 @@ impl Root {
             changed: Notify::new(),
             holds: Semaphore::new(descriptor_share(4)),
         });
+        let Ticket { secret, signpost, .. } = *ticket;
         service.open_door(secret.door(None), Door { secret, behind: Behind::Root(root.clone()) });
-        service.runtime().spawn(root.clone().run(service.clone(), secret, listeners, service.reprieve()));
+        signpost.inspect(|&secret| {
+            service.open_door(secret.door(None), Door { secret, behind: Behind::Signpost })
+        });
+        let run = root.clone().run(service.clone(), ticket.clone(), listeners, service.reprieve());
+        service.runtime().spawn(async move {
+            run.await;
+            drop(listening);
+        });
         Ok(root)
     }
 
     async fn run(
         self: Arc<Self>,
         service: Arc<Service>,
-        secret: Secret,
+        Ticket { secret, signpost, .. }: Ticket,
         listeners: Vec<Listener>,
         mut reprieve: Reprieve,
     ) {
@@ -65,6 +80,7 @@ impl Root {
             }),
         }
         let _ = timeout(LINGER, self.until(|roster| roster.is_done().then_some(()))).await;
+        signpost.inspect(|signpost| service.close_door(signpost.door(None), |_| true));
         service
             .close_door(secret.door(None), |it| matches!(it, Behind::Root(root) if Arc::ptr_eq(root, &self)));
         serving.shutdown().await;

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use convoke_proxy::PerProcess;
@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::{Notify, watch};
+use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 
 use super::address::{self, Address};
@@ -34,10 +35,31 @@ pub(super) struct Service {
     started: Instant,
     doors: Mutex<HashMap<DoorName, Door>>,
     door_opened: Notify,
-    /// The address of each listener, by the address that was asked for.
-    listeners: Mutex<HashMap<Address, Address>>,
+    /// By the address that was asked for.
+    listeners: Mutex<HashMap<Address, Weak<Serving>>>,
+    /// That of the Unix socket, which stays open.
+    unix: OnceLock<Arc<Serving>>,
     /// True once the proxy must stop. It then waits for the receivers to be dropped.
     stopping: watch::Sender<bool>,
+}
+
+/// Where other processes can reach this one. A TCP port closes when the last of these that has it is dropped.
+#[derive(Clone, Default)]
+pub(super) struct Listening {
+    pub addresses: Vec<Address>,
+    _ports: Vec<Arc<Serving>>,
+}
+
+/// A listener's task, which ends with this.
+struct Serving {
+    bound: Address,
+    task: AbortHandle,
+}
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
 }
 
 /// Something in this process that can be dialled.
@@ -51,6 +73,8 @@ pub(super) struct Door {
 pub(super) enum Behind {
     Root(Arc<Root>),
     Node(Events),
+    /// Nothing: the door only shows that a root is here.
+    Signpost,
 }
 
 /// Held by a task that has something to say before the process ends.
@@ -84,6 +108,7 @@ impl Service {
             doors: Mutex::default(),
             door_opened: Notify::new(),
             listeners: Mutex::default(),
+            unix: OnceLock::new(),
             stopping,
         })
     }
@@ -111,38 +136,46 @@ impl Service {
         now + period - Duration::from_nanos(((now - self.started).as_nanos() % period.as_nanos()) as u64)
     }
 
-    /// Where other processes can reach this one. Listeners open at first need, and stay.
-    pub fn addresses(self: &Arc<Self>, config: &Config) -> Result<Vec<Address>> {
-        let unix = self.listen(Address::Unix(self.process));
-        let mut addresses = vec![unix.map_err(|cause| Error::system("listen on a Unix socket", cause))?];
-        let mut failure = None;
+    /// Opens the listeners that are not open yet.
+    pub fn listen(self: &Arc<Self>, config: &Config) -> Result<Listening> {
+        let unix = self.listen_at(Address::Unix(self.process));
+        let unix = unix.map_err(|cause| Error::system("listen on a Unix socket", cause))?;
+        let mut addresses = vec![self.unix.get_or_init(|| unix).bound];
+        let (mut ports, mut failure) = (Vec::new(), None);
         for ip in address::candidates(config)? {
-            let on = |ip: IpAddr| self.listen(Address::Tcp(SocketAddr::new(ip, 0)));
+            let on = |ip: IpAddr| self.listen_at(Address::Tcp(SocketAddr::new(ip, 0)));
             let listener = match config.interfaces {
                 Some(_) => on(ip),
                 None => on_any_address(on),
             };
             match listener {
-                Ok(Address::Tcp(bound)) => addresses.push(Address::Tcp(SocketAddr::new(ip, bound.port()))),
-                Ok(Address::Unix(_)) => unreachable!("a listener keeps its family"),
+                Ok(serving) => {
+                    let Address::Tcp(bound) = serving.bound else {
+                        unreachable!("a listener keeps its family")
+                    };
+                    addresses.push(Address::Tcp(SocketAddr::new(ip, bound.port())));
+                    ports.push(serving);
+                }
                 Err(cause) if is_shortage(&cause) => return Err(Error::system("listen for TCP", cause)),
                 Err(cause) => failure = Some(Error::system(format_args!("listen at {ip}"), cause)),
             }
         }
-        failure.filter(|_| addresses.len() == 1 && config.interfaces.is_some()).map_or(Ok(addresses), Err)
+        let failure = failure.filter(|_| ports.is_empty() && config.interfaces.is_some());
+        failure.map_or(Ok(Listening { addresses, _ports: ports }), Err)
     }
 
-    fn listen(self: &Arc<Self>, wanted: Address) -> io::Result<Address> {
+    fn listen_at(self: &Arc<Self>, wanted: Address) -> io::Result<Arc<Serving>> {
         let mut listeners = self.listeners.lock();
-        if let Some(&bound) = listeners.get(&wanted) {
-            return Ok(bound);
+        if let Some(serving) = listeners.get(&wanted).and_then(Weak::upgrade) {
+            return Ok(serving);
         }
         let listener = Listener::bind(self, wanted)?;
         let bound = listener.address();
         tracing::info!("listening for ranks at {bound}");
-        self.runtime.spawn(listener.serve(self.clone()));
-        listeners.insert(wanted, bound);
-        Ok(bound)
+        let task = self.runtime.spawn(listener.serve(self.clone())).abort_handle();
+        let serving = Arc::new(Serving { bound, task });
+        listeners.insert(wanted, Arc::downgrade(&serving));
+        Ok(serving)
     }
 
     pub fn open_door(&self, name: DoorName, door: Door) {
@@ -179,6 +212,7 @@ impl Service {
             match door.behind {
                 Behind::Root(root) => root.starve(error),
                 Behind::Node(events) => _ = events.send(Event::Starved(error.clone())),
+                Behind::Signpost => {}
             }
         }
     }
@@ -190,6 +224,7 @@ impl Door {
         match self.behind {
             Behind::Root(root) => _ = tokio::spawn(root.attend(socket, service.reprieve())),
             Behind::Node(events) => _ = events.send(Event::Admitted(hello.from, hello.purpose, socket)),
+            Behind::Signpost => {}
         }
     }
 }

@@ -77,6 +77,19 @@ fn such_a_bridge_is_passed_over_whatever_its_name() {
 }
 
 #[test]
+fn interfaces_without_a_carrier_do_not_crowd_out_a_live_one() {
+    on_hosts(2, Network::Tcp, &[], |hosts| {
+        for (host, number) in [1, 2].into_iter().flat_map(|host| (0..8).map(move |number| (host, number))) {
+            // The other end of each stays down. Their names would put them first.
+            hosts.ip(host, &format!("link add ib{number} type veth peer name down{number}"));
+            hosts.ip(host, &format!("address add 10.88.{number}.{host}/24 dev ib{number}"));
+            hosts.ip(host, &format!("link set ib{number} up"));
+        }
+        run_across(hosts, "1 2", &format!("sum {LARGE}"));
+    });
+}
+
+#[test]
 fn traffic_between_hosts_does_not_grow_with_the_ranks_of_a_host() {
     on_hosts(2, Network::Tcp, &[], |hosts| {
         for layout in ["1 2", "1 1 1 1 2 2 2 2"] {

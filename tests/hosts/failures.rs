@@ -113,6 +113,23 @@ fn a_rank_behind_a_firewall_is_named_long_before_the_deadline() {
 }
 
 #[test]
+fn ranks_get_their_secret_from_a_file_and_one_with_another_is_told_how_to_share_it() {
+    on_hosts(2, Network::Tcp, &[], |hosts| {
+        let homes = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let start = |home_of: [usize; 2]| {
+            Job::start_with(hosts, "1 2", "sum 8", |rank, command| {
+                command.env("CONVOKE_SECRET", "").env("HOME", homes[home_of[rank]].path());
+            })
+        };
+        start([0, 0]).success();
+        let mut job = start([0, 1]);
+        let stranger = job.ranks.remove(1).wait();
+        assert_error(&stranger, &["rank 1 has another secret", "CONVOKE_SECRET", ".convoke_secret"]);
+        assert!(job.ranks[0].status().is_none(), "a stranger can end the job");
+    });
+}
+
+#[test]
 fn a_rank_0_on_the_wrong_host_is_told_so_and_so_is_its_rival() {
     on_hosts(2, Network::Tcp, &[], |hosts| {
         let all_claim_0 = |_, command: &mut Command| _ = command.env("RANK", "0");

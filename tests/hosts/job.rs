@@ -60,7 +60,7 @@ impl Job {
 /// Sets what a launcher would, for a host rank.
 pub fn place(command: &mut Command, rank: usize, ranks: usize) {
     command.env("RANK", rank.to_string()).env("WORLD_SIZE", ranks.to_string());
-    command.env("NCCL_COMM_ID", MEETING_PLACE).env("CONVOKE_DEVICE", "host");
+    command.env("NCCL_COMM_ID", MEETING_PLACE).env("CONVOKE_DEVICE", "host").env("CONVOKE_SECRET", "test");
 }
 
 /// The rest of the first line of `output` that starts with `prefix`.

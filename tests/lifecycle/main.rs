@@ -14,6 +14,7 @@ mod forks;
 mod holdings;
 mod job;
 mod long_calls;
+mod machines;
 mod mismatches;
 mod order;
 mod panics;

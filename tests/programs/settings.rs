@@ -18,6 +18,15 @@ fn nccls_file_sets_what_the_environment_leaves_unset() {
 }
 
 #[test]
+fn a_line_of_nccls_file_that_is_no_setting_gets_a_warning() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "# A comment\n\nNCCL_MAX_CTAS=0x10\nexport NCCL_IB_DISABLE=1\n").unwrap();
+    let text = output(host("all_reduce_perf -b 8 -e 8 -g 2").env("NCCL_CONF_FILE", file.path()), 0);
+    assert_says(&text, &["line 4 of", "export NCCL_IB_DISABLE=1"]);
+    assert_eq!(text.matches("is ignored, since").count(), 1);
+}
+
+#[test]
 fn every_variable_that_the_library_and_its_build_read_is_on_the_page() {
     let read = |path: &str| fs::read_to_string(project_dir().join(path)).unwrap();
     let sources =

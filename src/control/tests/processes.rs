@@ -253,7 +253,7 @@ fn cycles_at_a_fixed_address_leak_no_descriptor_or_thread() {
         let held =
             || ["fd", "task"].map(|kind| std::fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
         let service = Service::get().unwrap();
-        service.addresses(&on_host(0)).unwrap();
+        let _listening = service.listen(&on_host(0)).unwrap();
         let before = (held(), service.runtime().metrics().num_alive_tasks());
         for round in 0..12 {
             let (member, _) = join(&id, (index + round / 4) % 3, 3, &on_host(index / 2)).unwrap();

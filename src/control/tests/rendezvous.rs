@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use super::*;
 use crate::control::dial::Miss;
 use crate::control::id::Venue;
+use crate::control::launch::Job;
 use crate::control::roster::Answer;
 use crate::control::service::Service;
 
@@ -80,7 +81,8 @@ fn a_fixed_address_serves_one_communicator_after_another() {
 fn a_port_that_another_program_holds_is_named() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = holder.local_addr().unwrap().to_string();
-    let id = UniqueId::at(&address, 1, "job", &on_host(0)).unwrap();
+    let id =
+        UniqueId::at(&address, 1, &Job { name: "job".into(), key: Some("key".into()) }, &on_host(0)).unwrap();
     assert!(matches!(id.ticket().unwrap().venue, Venue::Fixed { named: false, .. }));
     assert_says(&failures(&id, &[(0, 2)], &on_host(0))[0], ErrorKind::System, &[&address, "in use"]);
 }

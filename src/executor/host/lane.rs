@@ -99,11 +99,14 @@ impl Lane {
     }
 
     #[inline]
-    pub fn advance(&mut self, setting: &Setting, plans: &Plans<Schedule>, turn: &mut Turn) -> Result<()> {
-        while let Some(run) = self.runs.front_mut().filter(|run| !turn.holds_back(run.ticket)) {
+    pub fn advance(&mut self, setting: &Setting, plans: &mut Plans<Schedule>, turn: &mut Turn) -> Result<()> {
+        'runs: while let Some(run) = self.runs.front_mut().filter(|run| !turn.holds_back(run.ticket)) {
             let call = run.call;
             if self.index == 0 {
                 setting.health.note_call(call);
+            }
+            if self.mapping.is_lost && run.plan.choice.wire == Wire::Mapped {
+                run.plan = plans.on_slots(setting, &run.request.call, 1, "fallback", |schedule, _| schedule);
             }
             let rounds = &plans.get(&run.plan).rounds;
             while !run.is_over() {
@@ -132,6 +135,9 @@ impl Lane {
                         )
                     }? {
                         return Ok(());
+                    }
+                    if self.mapping.is_lost {
+                        continue 'runs;
                     }
                     run.done = usize::MAX;
                     break;

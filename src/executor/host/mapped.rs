@@ -2,7 +2,8 @@
 //!
 //! A rank that fails withdraws its buffers. Threads claim them for one slice at a time, and the owner stays
 //! until no claim is left. Processes only read, through the operating system, which cannot fault; they
-//! confirm afterwards that the owner had not withdrawn.
+//! confirm afterwards that the owner had not withdrawn. A process may lose the right to read, as by dropping its
+//! privileges. It says so in its last message, and all ranks run that call again on slots, as they do all later ones.
 
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
@@ -25,6 +26,10 @@ pub(super) struct Mapping {
     addresses: Vec<[u64; 2]>,
     /// Each rank's process, unless all are threads of this one.
     pids: Option<Vec<u32>>,
+    /// Whether the operating system has refused this rank a read.
+    was_refused: bool,
+    /// Whether it has refused any rank. All learn that at the end of the same call.
+    pub is_lost: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,12 +40,22 @@ enum Stage {
     Part,
 }
 
+/// What came of one slice.
+enum Worked {
+    Done,
+    /// This process may no longer read its peers.
+    Refused,
+    /// This peer's buffers are gone. Its failure will reach this rank as news.
+    Gone(usize),
+}
+
 impl Mapping {
     pub fn new(ranks: usize, pids: Option<Vec<u32>>) -> Self {
-        Self { stage: Stage::Offer, addresses: vec![[0; 2]; ranks], pids }
+        Self { stage: Stage::Offer, addresses: vec![[0; 2]; ranks], pids, was_refused: false, is_lost: false }
     }
 
-    /// Takes the call as far as it goes. Returns whether it is over.
+    /// Takes the call as far as it goes. Returns whether it is over, which if the mapping [`is_lost`](Self::is_lost)
+    /// does not mean that it is done.
     ///
     /// # Safety
     /// The slice's buffers are valid until then, or until [`withdraw`](Self::withdraw) has returned.
@@ -81,21 +96,28 @@ impl Mapping {
                         self.addresses[peer] = fifo(links, peer).extra().unwrap_or_default();
                         fifo(links, peer).consume();
                     }
+                    let was_refused = |&peer: &usize| self.addresses[peer][0] != 0;
+                    self.is_lost =
+                        self.stage == Stage::Part && (self.was_refused || peers.iter().any(was_refused));
                     if self.stage == Stage::Meet { Stage::Work { done: 0 } } else { Stage::Offer }
                 }
-                Stage::Work { done } if done < slice.plan.cut.share_bytes => {
+                Stage::Work { done } if done < slice.plan.cut.share_bytes && !self.was_refused => {
                     let (offset, bytes) = slice.plan.cut.slice(0, done);
                     let slice = Slice { offset, bytes, peers: &self.addresses, ..*slice };
                     // SAFETY: passed on from the caller.
-                    if let Some(peer) = unsafe { self.work(&slice, round, links, operands) }? {
-                        return Ok(turn.watch.needs(peer, call, false));
+                    match unsafe { self.work(&slice, round, links, operands) }? {
+                        Worked::Done => {}
+                        Worked::Refused => self.was_refused = true,
+                        Worked::Gone(peer) => return Ok(turn.watch.needs(peer, call, false)),
                     }
                     // No peer has finished while this rank works, so a failure spares none of the call.
                     turn.watch.health.check()?;
                     Stage::Work { done: done + slice.plan.cut.slice_bytes }
                 }
                 Stage::Work { .. } => {
-                    peers.iter().for_each(|&peer| fifo(links, peer).post(call, Some([0; 2])));
+                    peers
+                        .iter()
+                        .for_each(|&peer| fifo(links, peer).post(call, Some([self.was_refused.into(), 0])));
                     Stage::Part
                 }
             };
@@ -119,7 +141,7 @@ impl Mapping {
         }
     }
 
-    /// Runs one slice. Returns a peer whose buffers are gone; its failure will reach this rank as news.
+    /// Runs one slice.
     ///
     /// # Safety
     /// The slice's own buffers are valid.
@@ -129,7 +151,7 @@ impl Mapping {
         round: &Round,
         links: &Links,
         operands: &mut Operands,
-    ) -> Result<Option<usize>> {
+    ) -> Result<Worked> {
         let withdrawn = || {
             // Pairs with the fence in `withdraw`, and keeps earlier reads of a process ahead of the look.
             fence(SeqCst);
@@ -143,7 +165,7 @@ impl Mapping {
                 round.steps.iter().for_each(|step| unsafe { slice.run(step, links, operands) });
             }
             fifos(links).for_each(|(_, fifo)| fifo.claim(false));
-            return Ok(gone);
+            return Ok(gone.map_or(Worked::Done, Worked::Gone));
         };
         for step in &round.steps {
             let (source @ Place::PeerInput { peer, .. }, Some(to)) =
@@ -164,15 +186,21 @@ impl Mapping {
             // SAFETY: as above. Without a detour this does nothing.
             unsafe { host::copy(landing, &[to], len, 0) };
         }
-        Ok(withdrawn())
+        Ok(withdrawn().map_or(Worked::Done, Worked::Gone))
     }
 }
 
-fn explain(peer: usize, cause: io::Error, withdrawn: Option<usize>) -> Result<Option<usize>> {
-    match withdrawn {
-        Some(peer) => Ok(Some(peer)),
-        None if cause.raw_os_error() == Some(libc::ESRCH) => Ok(Some(peer)),
-        None => Err(Error::system(format_args!("copy from the buffer of rank {peer}"), cause)),
+fn explain(peer: usize, cause: io::Error, withdrawn: Option<usize>) -> Result<Worked> {
+    match (withdrawn, cause.raw_os_error()) {
+        (Some(peer), _) => Ok(Worked::Gone(peer)),
+        (None, Some(libc::ESRCH)) => Ok(Worked::Gone(peer)),
+        (None, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => {
+            tracing::info!(
+                "the buffers of rank {peer} can no longer be read, so all data goes through slots: {cause}"
+            );
+            Ok(Worked::Refused)
+        }
+        (None, _) => Err(Error::system(format_args!("copy from the buffer of rank {peer}"), cause)),
     }
 }
 

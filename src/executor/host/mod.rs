@@ -220,7 +220,7 @@ impl Engine {
         }
         self.lanes
             .iter_mut()
-            .try_for_each(|lane| lane.advance(&self.setting, &self.plans, &mut self.turn))?;
+            .try_for_each(|lane| lane.advance(&self.setting, &mut self.plans, &mut self.turn))?;
         let due = self.turn.order.next().filter(|&next| {
             !self.turn.holds_back(next) && self.lanes.iter().all(|lane| lane.has_reached(next))
         });
