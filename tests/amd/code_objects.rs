@@ -22,6 +22,8 @@ struct Family {
     prefixes: &'static [&'static str],
     wave: usize,
     load: &'static str,
+    /// A volatile load of 16 bytes. On gfx11 it has `dlc` too, which an atomic load lacks there.
+    poll: &'static str,
     store: &'static str,
     store_register: &'static str,
     /// After the load of a flag.
@@ -34,6 +36,7 @@ const GFX908: Family = Family {
     prefixes: &["gfx908", "gfx906", "gfx9-generic"],
     wave: 64,
     load: "global_load_dwordx2 glc",
+    poll: "global_load_dwordx4 glc",
     store: "global_store_dwordx2",
     store_register: "global_store_dword",
     acquire: &[LOADS_DONE, "buffer_wbinvl1_vol"],
@@ -44,6 +47,7 @@ const GFX10: Family = Family {
     prefixes: &["gfx10"],
     wave: 32,
     load: "global_load_dwordx2 glc dlc",
+    poll: "global_load_dwordx4 glc dlc",
     acquire: &[LOADS_DONE, "buffer_gl1_inv", "buffer_gl0_inv"],
     release: &[STORES_DONE],
     ..GFX908
@@ -70,6 +74,7 @@ fn gfx942_and_gfx950_keep_to_the_memory_model() {
         prefixes: &["gfx942", "gfx950", "gfx9-4"],
         wave: 64,
         load: "global_load_dwordx2 sc0 sc1",
+        poll: "global_load_dwordx4 sc0 sc1",
         store: "global_store_dwordx2 sc0 sc1",
         store_register: "global_store_dword sc0 sc1",
         acquire: &[LOADS_DONE, "buffer_inv sc0 sc1"],
@@ -87,6 +92,7 @@ fn gfx11_keeps_to_the_memory_model() {
     check(&Family {
         prefixes: &["gfx11"],
         load: "global_load_b64 glc",
+        poll: "global_load_b128 glc dlc",
         store: "global_store_b64",
         store_register: "global_store_b32",
         ..GFX10
@@ -99,6 +105,7 @@ fn gfx12_keeps_to_the_memory_model() {
         prefixes: &["gfx12"],
         wave: 32,
         load: "global_load_b64 scope:SCOPE_SYS",
+        poll: "global_load_b128 scope:SCOPE_SYS",
         store: "global_store_b64 scope:SCOPE_SYS",
         store_register: "global_store_b32 scope:SCOPE_SYS",
         acquire: &[LOADS_DONE, "global_inv scope:SCOPE_SYS"],
@@ -162,12 +169,12 @@ fn check_acquires(family: &Family, code: &[&str]) {
 
 /// Headers and lines cross a link 16 bytes at a time, and a poll invalidates no cache until it has found its flag.
 fn check_polls(family: &Family, code: &[&str]) {
-    let widened = |narrow: &str| narrow.replace("dwordx2", "dwordx4").replace("b64", "b128");
-    assert!(code.contains(&&*widened(family.store)), "no store of 16 bytes");
+    let wide_store = family.store.replace("dwordx2", "dwordx4").replace("b64", "b128");
+    assert!(code.contains(&&*wide_store), "no store of 16 bytes");
     let (wait, invalidation) = family.acquire.split_first().unwrap();
     assert!(code.windows(invalidation.len()).any(|window| window == invalidation), "no {invalidation:?}");
 
-    let polls: Vec<_> = (0..code.len()).filter(|&at| code[at] == widened(family.load)).collect();
+    let polls: Vec<_> = (0..code.len()).filter(|&at| code[at] == family.poll).collect();
     assert!(!polls.is_empty(), "no poll of 16 bytes");
     for at in polls {
         let before_test =

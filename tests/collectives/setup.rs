@@ -172,6 +172,20 @@ impl Setup {
         self.places.chars().map(|place| place.to_digit(10).map_or(Device::Host, gpu)).collect()
     }
 
+    fn check_transports(&self, found: &[Transport]) {
+        let mut expected = self.transports.clone();
+        if self.is_real && expected.contains(&Transport::PeerMemory) {
+            if env::var("NCCL_P2P_DISABLE").is_ok_and(|value| value == "1") {
+                expected.retain(|&kind| kind != Transport::PeerMemory && kind != Transport::SharedMemory);
+                expected.insert(0, Transport::SharedMemory);
+            } else if Device::gpus().unwrap().len() > 1 {
+                // Real GPUs may be unable to reach each other.
+                return;
+            }
+        }
+        assert_eq!(found, expected);
+    }
+
     fn drive(
         &self,
         devices: &[Device],
@@ -193,14 +207,7 @@ impl Setup {
         }
         let rank = |(communicator, station)| Rank { communicator, station };
         let mut ranks: Vec<_> = join().into_iter().zip(stations).map(rank).collect();
-        let transports = ranks[0].communicator.transports();
-        // Real GPUs may be unable to reach each other.
-        if !(self.is_real
-            && self.transports.contains(&Transport::PeerMemory)
-            && Device::gpus().unwrap().len() > 1)
-        {
-            assert_eq!(transports, self.transports);
-        }
+        self.check_transports(&ranks[0].communicator.transports());
 
         let each = if self.drive == Drive::Threads { 1 } else { ranks.len() };
         let (body, meeting) = (&body, &Barrier::new(ranks.len() / each));

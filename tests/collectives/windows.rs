@@ -53,7 +53,8 @@ fn also_on_a_real_gpu() {
     if support::role().is_none() && Device::gpus().unwrap().is_empty() {
         return support::skip_without_gpu();
     }
-    support::in_processes(RANKS, |_, _| {}, check);
+    // Without peer access a window changes nothing.
+    support::in_processes(RANKS, |_, command| _ = command.env_remove("NCCL_P2P_DISABLE"), check);
 }
 
 fn check(seat: Seat) {
