@@ -120,16 +120,20 @@ template <class N, u32 Width, u32 Depth, bool Skews = false>
 DEVICE u32 sum_span(const Step& step, const Arithmetic& how, u32 start, u32 end, Crew crew) {
   using T = Pack;
   using Items = Batch<T, Depth, Skews>;
+  constexpr u32 kMinusZeros = sizeof(typename N::Bits) == 4 ? 0x80000000 : 0x80008000;
   FOR_PASSES(at) {
     float sums[Items::template kElements<N>];
     // Adding to minus zero changes no value.
     UNROLLED for (float& sum : sums) sum = -0.0f;
     ROLLED for (u32 first = 0; first < step.sources; first += Width) {
-      Items items[Width] = {};
-      UNROLLED for (u32 i = 0; i < Width; i++)
+      // A missing source is minus zero too. If its addition were skipped with its load, NVIDIA's assembler would
+      // put the two together, and each load would wait for the one before it.
+      Items items[Width];
+      UNROLLED for (u32 i = 0; i < Width; i++) {
+        UNROLLED for (T& pack : items[i].item) pack = {{kMinusZeros, kMinusZeros, kMinusZeros, kMinusZeros}};
         if (i == 0 || first + i < step.sources) items[i].read(step.source[first + i], at, end, crew);
-      UNROLLED for (u32 i = 0; i < Width; i++)
-        if (i == 0 || first + i < step.sources) fold<N>(sums, items[i], {how.type, kSum, 0});
+      }
+      UNROLLED for (const Items& each : items) fold<N>(sums, each, {how.type, kSum, 0});
     }
     if (needs_care<N>(sums, how)) return at - crew.member * sizeof(T);
     average<N>(sums, how);
