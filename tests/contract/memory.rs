@@ -72,6 +72,8 @@ fn buffers_come_and_go_beside_a_posted_receive(site: Site) {
         if me.rank == 0 {
             comm.receive(data, COUNT, 1, me.stream);
         }
+        // A program's buffers are reused only once they fill the spare room, which on a large card is 256 MiB.
+        (0..ROUNDS).for_each(|_| allocate_and_free());
         expect_no_growth(me, BUFFER_BYTES, allocate_and_free);
         if me.rank == 1 {
             comm.send(data, COUNT, 0, me.stream);
@@ -157,7 +159,8 @@ fn a_graph_from_before_a_suspend_replays_after_the_resume(site: Site) {
 }
 
 fn a_suspend_gives_memory_back(site: Site) {
-    on_small_cards(site).run(|me| {
+    // Without peer access the slots are in host memory, and the GPU holds none to give back.
+    on_small_cards(site).with("NCCL_P2P_DISABLE", 0).run(|me| {
         let comm = me.join();
         let [suspendable, persistent] =
             [Figure::Suspendable, Figure::Persistent].map(|which| comm.figure(which));

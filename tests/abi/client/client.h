@@ -24,7 +24,8 @@
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 #define OK(call) CHECK((call) == ncclSuccess)
-/* The call returns `code`, and the process's latest error mentions `words`. */
+/* The call returns `code`, and the process's latest error mentions `words`.
+ * Ranks that are threads must meet before one of them causes another error. */
 #define FAILS(call, code, words) CHECK((call) == (code) && strstr(ncclGetLastError(NULL), words))
 
 /* A list of ints, as an address and a length. */

@@ -87,6 +87,7 @@ ON_EVERY_RANK(a_destroy_in_a_group_waits_for_the_groups_calls) {
 
 ON_EVERY_RANK(a_callers_deadline_names_the_rank_that_it_waited_for) {
     FAILS(convokeCommSetPolicy(me->comm, 4), ncclInvalidArgument, "flags is 4");
+    meet();
     FAILS(convokeCommAwait(me->comm, RANKS, 1), ncclInvalidArgument, "no rank 3");
     OK(convokeCommSetPolicy(me->comm, CONVOKE_DEFER_DEATHS | CONVOKE_CALLER_WAITS));
     meet();

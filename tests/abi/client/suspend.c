@@ -41,6 +41,7 @@ ON_EVERY_RANK(the_figures_of_memory_add_up_and_outlast_a_suspend) {
     OK(ncclCommSuspend(me->comm, NCCL_SUSPEND_MEM));
     CHECK(figure(me->comm, ncclStatGpuMemSuspend) + figure(me->comm, ncclStatGpuMemPersist) == total);
     FAILS(ncclCommMemStats(me->comm, 4, &value), ncclInvalidArgument, "ncclCommMemStat_t");
+    meet();
     CHECK(ncclCommMemStats(me->comm, ncclStatGpuMemTotal, NULL) == ncclInvalidArgument);
 }
 
