@@ -207,7 +207,7 @@ impl Setup {
         }
         let rank = |(communicator, station)| Rank { communicator, station };
         let mut ranks: Vec<_> = join().into_iter().zip(stations).map(rank).collect();
-        self.check_transports(&ranks[0].communicator.transports());
+        self.check_transports(ranks[0].communicator.transports());
 
         let each = if self.drive == Drive::Threads { 1 } else { ranks.len() };
         let (body, meeting) = (&body, &Barrier::new(ranks.len() / each));
