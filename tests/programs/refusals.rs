@@ -38,7 +38,9 @@ fn a_bad_flag_is_named() {
 
 #[test]
 fn a_bad_variable_is_named() {
-    for (name, value) in [("CONVOKE_DEVICE", "gpu"), ("CONVOKE_TIMEOUT", "soon"), ("NCCL_P2P_DISABLE", "2")] {
+    for (name, value) in
+        [("CONVOKE_DEVICE", "gpu"), ("CONVOKE_TIMEOUT", "soon"), ("NCCL_P2P_DISABLE", "maybe")]
+    {
         assert_refused(host("all_reduce_perf -g 2").env(name, value), &[name, value]);
     }
 }
