@@ -59,6 +59,9 @@ pub(super) fn open(trial: &Trial<'_>, topology: &Topology, infos: &[RankInfo]) -
 fn over_tcp(trial: &Trial<'_>, topology: &Topology, infos: &[RankInfo]) -> Result<Opened> {
     let cores = |rank| rank_info::cores(infos, topology, rank);
     let sizing = trial.sizing.over_tcp(topology, (0..infos.len()).map(cores).min().unwrap_or(0));
-    let tcp = Tcp::new(sizing, trial.bus_id(), cores(trial.member.rank()), trial.health.clone())?;
+    // The ranks of a process share its proxies.
+    let (me, peers) = (trial.member.rank(), trial.member.peers());
+    let mates = topology.ranks_on(topology.host_of(me)).iter().filter(|&&rank| peers[rank].same_process);
+    let tcp = Tcp::new(sizing, trial.bus_id(), cores(me) * mates.count(), trial.health.clone())?;
     Ok(Opened { network: Box::new(tcp), transport: Transport::Tcp, sizing, megabits_per_second: None })
 }

@@ -28,7 +28,7 @@ pub(super) struct Tcp {
 }
 
 impl Tcp {
-    /// `cores` is the rank's share of those of its host. The program keeps half of them.
+    /// `cores` is the process's share of those of its host. The program keeps half of them.
     pub fn new(sizing: Sizing, gpu: Option<&str>, cores: usize, health: Arc<Health>) -> Result<Self> {
         let start = || -> Result<_> {
             let on_loss = move |peer, cause| health.severed(peer, &cause, Need::Unknown);
