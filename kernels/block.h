@@ -49,10 +49,10 @@ struct Block {
   Job job;
   Caller caller;
   u64 calls, flagged;  // the lane's counts when the item began
-  u64 offer;           // to spread the calls, while its outcome is not known; else 0
   // Where the block is in its list. In registers these would be spilled, and a fence drops spills from the cache.
   const u64 *words, *item, *states;
   u32 lane;
+  u32 offer;   // `Calls::offer`, while its outcome is not known; else 0
   u32 skewed;  // nonzero if some operand of the round is not at the start of a sector
   u32 failed[3], declined, spreads;  // `declined`: the job is given up, to be run in another way
 };

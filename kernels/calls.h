@@ -14,7 +14,7 @@ DEVICE void load_lane(Block& block, const Calls& calls, u32 lane, Replay replay,
     block.failed[1] = check_closed(rank.state, replay, abort);
     block.failed[0] = block.failed[2] = 0, block.spreads = 1, block.lane = lane, block.rank = rank;
     block.calls = counts.first, block.flagged = counts.second;
-    block.offer = calls.offer ? (counts.first + 1) << kOfferBits | calls.offer : 0;
+    block.offer = calls.offer;
     block.caller = caller_of(rank, *(const Task*)(&calls + 1), counts.first);
   }
   const u64* links = (const u64*)(rank.links + lane * rank.link_count);
@@ -27,8 +27,11 @@ DEVICE const Task* tasks_of(const Block& block) { return (const Task*)(&calls_of
 
 DEVICE bool run_flagged(Block& block, const Task& task, u64 calls, u32 turn) {
   const Outline& outline = *(const Outline*)(block.words + task.cut.program);
-  Burst burst = {block.rank, task, outline, block.links, block.lane, kThreads, caller_of(block.rank, task, calls), turn};
-  return together<0>(block, run_burst(burst, true, block.links[thread_index() % 32]));
+  FlaggedCall call = {task.input, task.output, (u32)task.count, task.shape};
+  FlaggedCut cut = {(u32)task.total_bytes, (u32)task.cut.chunk_bytes, (u32)task.cut.share_bytes, task.shift, 0, task.lanes, 0, outline};
+  Burst burst = {block.rank, call, cut, block.links, block.lane, kThreads, caller_of(block.rank, task, calls), turn};
+  Link link = block.links[thread_index() % 32];
+  return together<0>(block, run_burst(burst, true, link));
 }
 
 // Returns false if the call has failed. A spread call may turn out to have been begun in vain.
@@ -48,7 +51,7 @@ DEVICE bool run_task(Block& block, u32 index, bool spreads) {
 DEVICE void run_calls(Block& block, const Calls& calls, u32 lane) {
   bool spreads = calls.offer;
   u32 bursts = 0, i = spreads ? ((const u16*)(tasks_of(block) + calls.count))[lane] : 0;
-  if (spreads) make_offer(block);
+  if (spreads) FOR_MY_POSTS(i) make_offer(offer_of(block), block.links[i]);
   if (spreads && i == calls.count) block_barrier(), settle_offer(block), block_barrier();
 
   ROLLED for (;; i++) {

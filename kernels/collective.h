@@ -9,6 +9,22 @@ DEVICE u64 load_element(const u8* at, Type type) {
   return bits;
 }
 
+DEVICE Offer offer_of(const Block& block) { return {block.calls, block.offer, block.lane}; }
+
+// A lane does not wait for the outcome of its offer. It fills its slots with the first round of its first call, and asks
+// only before it posts them. Such a round writes nothing to an output that the call would not write in any case.
+//
+// This sets `Block::spreads`. It also publishes the block's writes, after a barrier behind them. Another barrier must
+// follow before `Block::offer` or `Block::declined` is read.
+DEVICE void settle_offer(Block& block) {
+  FOR_MY_POSTS(i) publish(block.links[i]);
+  FOR_MY_LINKS(i) if (!hears_offer(block.caller, offer_of(block), block.links[i], block.failed[1])) block.spreads = 0;
+  block_barrier();
+  if (thread_index() != 0) return;
+  if (block.lane == 0) give_verdict(block.rank.state, offer_of(block), block.spreads);
+  block.offer = 0, block.declined = !block.spreads;
+}
+
 // Makes `task` the block's job, after a barrier behind the last one. Ends with a barrier.
 DEVICE void begin_job(Block& block, const Task& task, const Cut& cut, u32 share, bool mapped, u64 calls) {
   FOR_MY_POSTS(i) block.round.posted[i] = block.links[i].sent;

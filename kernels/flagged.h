@@ -30,10 +30,10 @@ OUTLINED void store_ragged(u8* at, u32 bytes, u64 word) {
 // One lane's call. `at` is always a multiple of 8 within the lane's share of a chunk.
 struct Burst {
   const Rank& rank;
-  const Task& task;
-  const Outline& outline;
+  FlaggedCall call;
+  FlaggedCut cut;
   Link* links;  // the lane's, to every other rank in order
-  u32 lane, threads;
+  u32 share, threads;
   Caller caller;
   u32 turn;  // the lane's flagged calls before this one
 
@@ -57,21 +57,21 @@ struct Burst {
     store_pair((u64*)(port + line), {fresh | data.word[0], fresh | data.word[1]});
   }
 
-  METHOD u32 offset(u32 chunk, u32 at) const { return chunk * (u32)task.cut.chunk_bytes + lane * (u32)task.cut.share_bytes + at; }
+  METHOD u32 offset(u32 chunk, u32 at) const { return chunk * cut.chunk_bytes + share * cut.share_bytes + at; }
 
   // The bytes of the share from `at` on, which may be fewer than none.
   METHOD int left(u32 chunk, u32 at) const {
-    u32 end = lesser((chunk + 1) * (u32)task.cut.chunk_bytes, (u32)task.total_bytes);
-    return lesser<int>(end - offset(chunk, at), (u32)task.cut.share_bytes - at);
+    u32 end = lesser((chunk + 1) * cut.chunk_bytes, cut.total_bytes);
+    return lesser<int>(end - offset(chunk, at), cut.share_bytes - at);
   }
 
   METHOD Eight read(u32 chunk, u32 at, u32 bytes) const {
-    const u8* from = task.input + offset(chunk, at);
+    const u8* from = call.input + offset(chunk, at);
     return bit_cast<Eight>(bytes >= 8 && (u64)from % 8 == 0 ? *(const u64*)from : load_ragged(from, bytes));
   }
 
   METHOD void write(u32 chunk, u32 at, u32 bytes, Eight data) const {
-    u8* to = task.output + offset(chunk, at);
+    u8* to = call.output + offset(chunk, at);
     if (bytes >= 8 && (u64)to % 8 == 0) *(u64*)to = bit_cast<u64>(data);
     else store_ragged(to, bytes, bit_cast<u64>(data));
   }
@@ -80,11 +80,11 @@ struct Burst {
 // Every line of `count` messages, each on one of the threads behind the first warp.
 #define FOR_LINES(burst, count, message, at)                                                                 \
   ROLLED for (u32 item = thread_index() - 32, message, at;                                                   \
-              message = item >> burst.task.shift, at = (item - (message << burst.task.shift)) * 8, message < (count); \
+              message = item >> burst.cut.shift, at = (item - (message << burst.cut.shift)) * 8, message < (count); \
               item += burst.threads - 32)
 
 DEVICE void push(const Burst& burst) {
-  const Outline& outline = burst.outline;
+  const Outline& outline = burst.cut.outline;
   FOR_LINES(burst, (u32)outline.pushes.count + outline.keeps, message, at) {
     bool sends = message < outline.pushes.count;
     u32 link = burst.wrap(outline.pushes.first + (sends ? message : 0));
@@ -171,7 +171,7 @@ DEVICE void add_batch(KeptTotal& kept, Eight (&data)[kBatchRanks], u32 first, u3
 
 DEVICE bool reduce_line(const Burst& burst, u32 at, Eight& result) {
   // Opaque, or what each type and operator needs would be worked out ahead of plain sums too.
-  Arithmetic how = arithmetic(opaque(burst.task.shape), opaque<u32>(burst.rank.ranks), kComplete);
+  Arithmetic how = arithmetic(opaque(burst.call.shape), opaque<u32>(burst.rank.ranks), kComplete);
   KeptTotal kept = {};
   ROLLED for (u32 first = 0; first < burst.rank.ranks; first += kBatchRanks) {
     Eight data[kBatchRanks];
@@ -183,12 +183,12 @@ DEVICE bool reduce_line(const Burst& burst, u32 at, Eight& result) {
 
 // Returns false if the call has failed; it then sends nothing that it could not compute.
 DEVICE bool reduce(const Burst& burst) {
-  const Outline& outline = burst.outline;
+  const Outline& outline = burst.cut.outline;
   FOR_LINES(burst, outline.reduces, message, at) {
     int bytes = burst.left(outline.input_chunk, at);
     if (bytes <= 0) break;
     Eight result = burst.read(outline.input_chunk, at, bytes);
-    Arithmetic how = arithmetic(burst.task.shape, burst.rank.ranks, kComplete);
+    Arithmetic how = arithmetic(burst.call.shape, burst.rank.ranks, kComplete);
     bool is_sum = how.op == kSum && !how.divisor && (how.type == kF32 || how.type == kBf16 || how.type == kF16);
     if (!(is_sum && burst.rank.ranks <= kSummedRanks ? sum_line(burst, at, how.type, result) : reduce_line(burst, at, result)))
       return false;
@@ -201,7 +201,7 @@ DEVICE bool reduce(const Burst& burst) {
 }
 
 DEVICE bool pull(const Burst& burst) {
-  const Outline& outline = burst.outline;
+  const Outline& outline = burst.cut.outline;
   FOR_LINES(burst, outline.pulls.count, message, at) {
     u32 link = burst.wrap(outline.pulls.first + message), chunk = outline.pulls.by_peer ? burst.peer(link) : 0;
     int bytes = burst.left(chunk, at);
@@ -222,9 +222,9 @@ OUTLINED void wipe(const Link* links, u32 link_count, u32 from, u32 bytes, u32 t
   fence_release();
 }
 
-// Runs the call if the rank is `open`. Each of the first threads minds a `link`, and leaves its counters in the
+// Runs the call if the rank is `open`. Each of the first threads minds a `link`, and also leaves its counters in the
 // burst's. Returns whether this thread's part went well.
-DEVICE bool run_burst(const Burst& burst, bool open, Link link) {
+DEVICE bool run_burst(const Burst& burst, bool open, Link& link) {
   bool minds_link = thread_index() < burst.rank.link_count, ok = open;
   if (ok && thread_index() >= 32) push(burst);
   if (ok && minds_link && (ok = await(burst.caller, link, true, kCells - 1, false))) post(link, {burst.caller.descriptor, {}});
@@ -243,28 +243,4 @@ DEVICE bool run_burst(const Burst& burst, bool open, Link link) {
     if (open) wipe(burst.links, burst.rank.link_count, burst.lines(), burst.rank.line_bytes, burst.threads);
   }
   return ok;
-}
-
-// The flagged kernel: a launch of one such call.
-DEVICE void run_flagged(const Arguments& arguments) {
-  const FlaggedLaunch launch = leading<FlaggedLaunch>(arguments);
-  const Rank& rank = launch.rank;
-  u32 lane = block_index();
-  Link *links = rank.links + lane * rank.link_count, link = {};
-  if (thread_index() < rank.link_count) link = links[thread_index()];
-  Pair counts = load_pair(&rank.state->lanes[lane].calls);
-  // Before the branch, so that all three loads share one trip to memory.
-  u64 closed = load_relaxed(&rank.state->closed);
-  if (launch.replay.state) {
-    if (thread_index() == 0) check_closed(rank.state, launch.replay, abort_of(launch.replay));
-    block_barrier();
-    closed = load_relaxed(&rank.state->closed);
-  }
-  bool open = !closed;
-  Caller caller = caller_of(rank, launch.task, counts.first);
-  run_burst({rank, launch.task, launch.outline, links, lane, launch.threads, caller, (u32)counts.second}, open, link);
-  if (open && thread_index() < 32) count_calls(rank.state, lane, launch.task.lanes, counts.first + 1, counts.second + 1, thread_index());
-  if (!launch.counted) return;
-  block_barrier();
-  if (thread_index() == 0) count_finished(rank.state);
 }

@@ -94,7 +94,7 @@ struct Task {
   Wire wire;
   u8 lanes;
   u8 shift;                      // on the flagged wire, a share has at most 2^shift lines
-  u8 spread_from, spread_lanes;  // its lanes when calls are spread, which is always on slots
+  u8 spread_from, spread_lanes;  // its lanes when calls are spread, which in a list is always on slots
   u8 spare[3];
   Cut cut, spread;
 };
@@ -145,13 +145,33 @@ struct Replay {
   Status* status;
 };
 
-// The arguments of the flagged kernel.
+// A collective on the flagged wire.
+struct FlaggedCall {
+  u8 *input, *output;
+  u32 count, shape;
+};
+
+// How its chunks are divided among the lanes from `first_lane` on.
+struct FlaggedCut {
+  u32 total_bytes, chunk_bytes, share_bytes;
+  u8 shift;  // a share has at most 2^shift lines
+  u8 first_lane, lanes, spare;
+  Outline outline;
+};
+
+struct FlaggedTask {
+  FlaggedCall call;
+  FlaggedCut cut, spread;
+};
+
+// The arguments of the flagged kernels. Its tasks follow it. With an offer, so do two bytes for each lane: the index of
+// its first spread task, and that behind its last.
 struct FlaggedLaunch {
   Replay replay;
-  u32 threads, counted;  // whether blocks count themselves out
   Rank rank;
-  Task task;
-  Outline outline;
+  u16 threads, blocks, tasks;
+  u16 counted;  // whether blocks count themselves out
+  u64 offer;    // as `Calls::offer`
 };
 
 // The arguments of the collective kernel. Its list has programs and extras, then items, then the `State` of each
@@ -215,5 +235,12 @@ constexpr u32 kRingEntries = 1 << 14, kRingHeadWords = 16, kEntryWords = 8;
 template <class T> DEVICE T leading(const Arguments& arguments) {
   struct { u64 word[sizeof(T) / 8]; } words;
   UNROLLED for (u32 i = 0; i < sizeof(T) / 8; i++) words.word[i] = arguments.word[i];
+  return bit_cast<T>(words);
+}
+
+// The same from the word `first` on.
+template <class T> DEVICE T argument_at(const Arguments& arguments, u32 first) {
+  struct { u64 word[sizeof(T) / 8]; } words;
+  UNROLLED for (u32 i = 0; i < sizeof(T) / 8; i++) words.word[i] = opaque(arguments.word[first + i]);
   return bit_cast<T>(words);
 }

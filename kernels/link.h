@@ -11,8 +11,8 @@ struct Caller {
 };
 
 // `calls` is how many collectives the rank has made before this one.
-DEVICE Caller caller_of(const Rank& rank, const Task& task, u64 calls) {
-  return {rank.state, rank.status, {task.count, (calls & 0xffffff) << 32 | task.shape}};
+template <class Call> DEVICE Caller caller_of(const Rank& rank, const Call& call, u64 calls) {
+  return {rank.state, rank.status, {call.count, (calls & 0xffffff) << 32 | call.shape}};
 }
 
 // Stores a lane's counts, once all of its threads have read them. Lane 0 also counts for the lanes from `lanes` on,

@@ -4,53 +4,48 @@
 // peers what the rank offers. If they all offer the same, that settles it. Otherwise the lane follows the verdict of
 // lane 0, which is the only one that every peer is sure to run.
 //
-// A lane does not wait for the outcome. It fills its slots with the first round of its first call, and asks only
-// before it posts them. Such a round writes nothing to an output that the call would not write in any case.
+// No peer may see a message on lane 0 before the offer, so a fence stands between the two.
 #pragma once
-#include "block.h"
+#include "link.h"
 
-// The bits of `Calls::offer`. In a port, the number of the first call stands above them.
-constexpr u32 kOfferBits = 32;
+// One lane's offer.
+struct Offer {
+  u64 calls;  // how many collectives the rank has made before these
+  u32 hash, lane;
+
+  // As it stands in a port.
+  METHOD u64 word() const { return (calls + 1) << 32 | hash; }
+};
 
 DEVICE u64 offer_of(const Link& link) { return load_relaxed((const u64*)(link.mine + kOfferAt)); }
 
-DEVICE void make_offer(Block& block) {
-  FOR_MY_POSTS(i) store_relaxed((u64*)(block.links[i].theirs + kOfferAt), block.offer);
-}
+DEVICE void make_offer(Offer offer, const Link& link) { store_relaxed((u64*)(link.theirs + kOfferAt), offer.word()); }
 
-// On lane 0: whether the peer makes the same offer. One that makes none begins the first call, with a message to
-// every rank.
-DEVICE bool hears_offer(const Block& block, const Link& link) {
+DEVICE void give_verdict(State* state, Offer offer, bool spreads) { store_relaxed(&state->verdict, (offer.calls + 1) << 1 | spreads); }
+
+// A peer that makes no offer begins the first call, with a message to every rank.
+DEVICE bool hears_on_first_lane(const Caller& caller, Offer offer, const Link& link, u32& has_failed) {
   bool has_begun = false;
-  for (SpinWait wait(block.caller);;) {
+  for (SpinWait wait(caller);;) {
     u64 theirs = offer_of(link);
-    if (theirs >> kOfferBits == block.offer >> kOfferBits || has_begun) return theirs == block.offer;
+    if (theirs >> 32 == offer.word() >> 32 || has_begun) return theirs == offer.word();
     Pair descriptor;
     has_begun = arrived(link, descriptor);
-    if (!has_begun && !wait.lasts(link.peer)) return false;
+    if (!has_begun && !wait.lasts(link.peer)) return has_failed = 1, false;
   }
 }
 
-// The same on any other lane. Lane 0 reports the wait.
-DEVICE bool hears_offer_or_verdict(Block& block, const Link& link) {
-  State* state = block.rank.state;
+// Lane 0 reports the wait.
+DEVICE bool hears_on_other_lane(State* state, Offer offer, const Link& link, u32& has_failed) {
   for (;; relax()) {
     u64 theirs = offer_of(link), verdict = load_relaxed(&state->verdict), closed = load_relaxed(&state->closed);
-    if (theirs == block.offer) return true;
-    if (verdict >> 1 == block.calls + 1) return verdict & 1;
-    if (closed) return block.failed[1] = 1, false;
+    if (theirs == offer.word()) return true;
+    if (verdict >> 1 == offer.calls + 1) return verdict & 1;
+    if (closed) return has_failed = 1, false;
   }
 }
 
-// Sets `Block::spreads`, alike on all lanes of all ranks that made the offer. It also publishes the block's writes,
-// after a barrier behind them: no peer may see a message before the offer. Another barrier must follow before
-// `Block::offer` or `Block::declined` is read.
-DEVICE void settle_offer(Block& block) {
-  FOR_MY_POSTS(i) publish(block.links[i]);
-  FOR_MY_LINKS(i)
-    if (!(block.lane == 0 ? hears_offer(block, block.links[i]) : hears_offer_or_verdict(block, block.links[i]))) block.spreads = 0;
-  block_barrier();
-  if (thread_index() != 0) return;
-  if (block.lane == 0) store_relaxed(&block.rank.state->verdict, (block.calls + 1) << 1 | block.spreads);
-  block.offer = 0, block.declined = !block.spreads;
+// Whether the peer makes the same offer. All links together give the same answer on all lanes of all ranks that made it.
+DEVICE bool hears_offer(const Caller& caller, Offer offer, const Link& link, u32& has_failed) {
+  return offer.lane == 0 ? hears_on_first_lane(caller, offer, link, has_failed) : hears_on_other_lane(caller.state, offer, link, has_failed);
 }

@@ -29,6 +29,9 @@ const GPU_MAPPED_FROM: usize = 512 * KIB;
 /// Beyond this many hosts a ring's schedule is long, and its latency outweighs its larger messages.
 const MAX_RING_HOSTS: usize = 32;
 
+/// What any mesh can do with any call.
+const PLAINEST: Choice = Choice { algorithm: Algorithm::OneShot, wire: Wire::Slots };
+
 /// The same on every rank that makes the same call. Allocates nothing.
 pub(crate) fn choose(topology: &Topology, call: &Call) -> Choice {
     if call.is_compressed {
@@ -45,7 +48,15 @@ pub(crate) fn choose(topology: &Topology, call: &Call) -> Choice {
     }
 
     if let Some(mesh) = topology.mesh() {
-        return cheapest(mesh, topology.ranks(), call, &[Wire::Flagged, Wire::Slots], mesh.blocks);
+        return cheapest(
+            mesh,
+            topology.ranks(),
+            call,
+            mesh.blocks,
+            &[Wire::Flagged, Wire::Slots],
+            usize::MAX,
+        )
+        .unwrap_or(PLAINEST);
     }
     let slots = on_slots(topology, call, 1);
     let ranks = topology.ranks();
@@ -66,7 +77,7 @@ pub(crate) fn on_slots(topology: &Topology, call: &Call, lanes: usize) -> Choice
         return Choice { algorithm: compression::algorithm(topology, call), wire: Wire::Slots };
     }
     if let Some(mesh) = topology.mesh() {
-        return cheapest(mesh, topology.ranks(), call, &[Wire::Slots], lanes);
+        return cheapest(mesh, topology.ranks(), call, lanes, &[Wire::Slots], 0).unwrap_or(PLAINEST);
     }
     let peers = topology.ranks() - 1;
     let one_shot_sent = match peers {
@@ -79,8 +90,26 @@ pub(crate) fn on_slots(topology: &Topology, call: &Call, lanes: usize) -> Choice
     Choice { algorithm: if one_shot { Algorithm::OneShot } else { Algorithm::TwoShot }, wire: Wire::Slots }
 }
 
-/// Of equally cheap choices, the first.
-fn cheapest(mesh: &Mesh, ranks: usize, call: &Call, wires: &[Wire], lanes: usize) -> Choice {
+/// The best on the flagged wire, if the call fits in so many `lanes`, each with room for `lane_bytes` from a peer.
+pub(super) fn on_lines(
+    mesh: &Mesh,
+    ranks: usize,
+    call: &Call,
+    lanes: usize,
+    lane_bytes: usize,
+) -> Option<Choice> {
+    cheapest(mesh, ranks, call, lanes, &[Wire::Flagged], lanes * lane_bytes).filter(|_| lane_bytes > 0)
+}
+
+/// Of equally cheap choices, the first. On the flagged wire a rank sends a peer no more than `room`.
+fn cheapest(
+    mesh: &Mesh,
+    ranks: usize,
+    call: &Call,
+    lanes: usize,
+    wires: &[Wire],
+    room: usize,
+) -> Option<Choice> {
     use Algorithm::*;
     let has_islands = !mesh.islands().is_empty();
     let algorithms: &[Algorithm] = match call.collective {
@@ -94,15 +123,15 @@ fn cheapest(mesh: &Mesh, ranks: usize, call: &Call, wires: &[Wire], lanes: usize
         wires.iter().flat_map(|&wire| algorithms.iter().map(move |&algorithm| Choice { algorithm, wire }));
     in_default_float_mode(|| {
         choices
-            .filter(|choice| choice.wire != Wire::Flagged || fits_lines(ranks, choice.algorithm, call))
+            .filter(|choice| choice.wire != Wire::Flagged || fits_lines(ranks, choice.algorithm, call, room))
             .map(|choice| (cost(mesh, ranks, choice, call).on(lanes), choice))
             .min_by(|a, b| a.0.total_cmp(&b.0))
-            .map_or(Choice { algorithm: OneShot, wire: Wire::Slots }, |(_, choice)| choice)
+            .map(|(_, choice)| choice)
     })
 }
 
 /// Whether a GPU's flagged wire can carry the call. It runs only schedules of a simple outline.
-fn fits_lines(ranks: usize, algorithm: Algorithm, call: &Call) -> bool {
+fn fits_lines(ranks: usize, algorithm: Algorithm, call: &Call, room: usize) -> bool {
     let per_peer = match (algorithm, call.collective) {
         (Algorithm::OneShot, _) => call.bytes(),
         (Algorithm::TwoShot, Collective::AllReduce) => 2 * call.count.div_ceil(ranks) * call.data_type.size(),
@@ -111,6 +140,7 @@ fn fits_lines(ranks: usize, algorithm: Algorithm, call: &Call) -> bool {
     (2..=MAX_FLAGGED_GPUS).contains(&ranks)
         && !call.premultiplied
         && !call.biased
+        && per_peer <= room
         && per_peer.saturating_mul(ranks - 1) <= GPU_FLAGGED_SENT
 }
 

@@ -3,6 +3,8 @@
 use super::{LinkKind, Speed};
 
 const USUAL_BLOCKS: usize = 32;
+/// How many trips of a flag a pipelined round should last.
+const ROUND_TRIPS: usize = 12;
 
 /// The same on every rank.
 ///
@@ -70,6 +72,13 @@ impl Mesh {
     /// many blocks, which hide each other's waits, and there larger slots pay more than more of them.
     pub fn has_pcie(&self) -> bool {
         self.slowest >= LinkKind::PciePeer
+    }
+
+    /// Over PCIe, the fewest bytes that a rank's lanes together should send in a round. They keep the link busy while
+    /// the lanes wait for the round before.
+    pub fn pipelined_bytes(&self) -> Option<usize> {
+        let Speed { latency_ns, megabytes_per_second } = self.speed;
+        self.has_pcie().then(|| ROUND_TRIPS * latency_ns as usize * megabytes_per_second as usize / 1000)
     }
 
     /// The slots of a FIFO: over PCIe, enough to pipeline the longest schedule.

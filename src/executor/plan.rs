@@ -53,18 +53,17 @@ impl<P> Plans<P> {
         plan
     }
 
-    /// The same call on slots and on exactly these `lanes`, for when a rank declines its mapped plan or when calls
+    /// The same call by this `choice` and on exactly these `lanes`, for when a rank declines its mapped plan or when calls
     /// are spread. The log names that `role`.
     #[inline]
-    pub fn on_slots(
+    pub fn fixed(
         &mut self,
         setting: &Setting,
         call: &Call,
-        lanes: usize,
+        (choice, lanes): (Choice, usize),
         role: &str,
         compile: impl FnOnce(Schedule, Wire) -> P,
     ) -> Plan {
-        let choice = algorithms::on_slots(&setting.topology, call, lanes);
         let (index, layout) = self.schedule(setting, call, choice, role, compile);
         Plan { index, choice, cut: setting.sizing.cut(call, layout, choice.wire, Some(lanes)) }
     }

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use convoke_transports::{CELLS, Geometry, INLINE_BYTES};
 
-use crate::algorithms::{Engine, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, Topology};
+use crate::algorithms::{Engine, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, Mesh, Topology};
 use crate::call::Call;
 use crate::device::host::quantised::{self, BLOCK_ELEMENTS};
 use crate::schedule::{Layout, Wire};
@@ -38,12 +38,19 @@ const NETWORK_LANE_BYTES: usize = 64 * KIB;
 const GPU_ROUND_BYTES: usize = 256 * KIB;
 const GPU_ROUNDS_BYTES: (usize, usize) = (4 * MIB, 8 * MIB);
 
+/// Room among the flagged lines for shares that are rounded up.
+const SPARE_LINE_BYTES: usize = 256;
+
 /// The most ports of a GPU rank's collectives. Many ranks get fewer lanes, and keep slots of a useful size.
 const GPU_PORTS: usize = 512;
 
 /// The lanes, and the bytes of a FIFO, that fill a PCIe link.
 const PCIE_LANES: usize = 16;
 const PCIE_FIFO_BYTES: usize = 256 * KIB;
+/// Over PCIe, one direction of the link is idle during a call's first slice, and the other during its last. So a share
+/// is cut into up to so many slices, none shorter than this.
+const PIPELINED_SLICES: usize = 64;
+const SHORTEST_PIPELINED_SLICE: usize = 2 * KIB;
 
 /// The sizes that the ranks of a communicator share.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +65,8 @@ pub(crate) struct Sizing {
     pub transfer_geometry: Geometry,
     /// Whether host ranks have lanes beyond their first only so that proxies can copy to and from sockets for them.
     pub has_copied_lanes: bool,
+    /// [`Mesh::pipelined_bytes`], if ranks have a mesh.
+    pipelined_bytes: Option<usize>,
     has_network: bool,
     has_only_slow_links: bool,
     engine: Engine,
@@ -135,6 +144,7 @@ impl Sizing {
             transfer_lanes,
             transfer_geometry,
             has_copied_lanes: false,
+            pipelined_bytes: topology.mesh().and_then(Mesh::pipelined_bytes),
             has_network: topology.hosts() > 1,
             has_only_slow_links: topology.has_only_slow_links(),
             engine,
@@ -176,6 +186,11 @@ impl Sizing {
         self.geometry.slot_bytes * if self.has_copied_lanes { 1 } else { self.lanes }
     }
 
+    /// What one lane of a GPU rank can send a peer in a call on the flagged wire.
+    pub fn flagged_bytes(&self) -> usize {
+        self.geometry.line_bytes.saturating_sub(SPARE_LINE_BYTES) / 2
+    }
+
     /// The bytes of one lane's outbox.
     pub fn outbox_bytes(&self) -> usize {
         self.geometry.depth * self.geometry.slot_bytes
@@ -212,6 +227,17 @@ impl Sizing {
             room => room,
         };
         let room = room.min(self.scratch_bytes.checked_div(layout.scratch).unwrap_or(usize::MAX));
+        let room = match self
+            .pipelined_bytes
+            .filter(|_| wire == Wire::Slots && !call.premultiplied && !call.is_compressed)
+        {
+            Some(bytes) => {
+                let shortest = SHORTEST_PIPELINED_SLICE.max(bytes / lanes / (layout.chunks - 1).max(1));
+                let slices = (share_bytes / shortest).clamp(1, PIPELINED_SLICES);
+                room.min(share_bytes.div_ceil(slices).next_multiple_of(grain).max(shortest))
+            }
+            None => room,
+        };
         // Blocks of int8 lie alike however a call is cut.
         let least = if call.is_compressed { BLOCK_ELEMENTS * size_of::<f32>() } else { 16 };
         let slice_bytes = room & !(if room >= KIB { 127 } else { least - 1 });
@@ -253,13 +279,13 @@ fn on_mesh(topology: &Topology, blocks: usize) -> (usize, Geometry) {
 }
 
 /// Room for a lane's share of all that one GPU rank sends another in a call on the flagged wire, which is never
-/// sliced. Flags double the bytes, and shares are rounded up.
+/// sliced. Flags double the bytes.
 fn line_bytes(ranks: usize, lanes: usize) -> usize {
     if !(2..=MAX_FLAGGED_GPUS).contains(&ranks) {
         return 0;
     }
     let data = (GPU_FLAGGED_SENT / (ranks - 1)).div_ceil(lanes).max(FLAGGED_LANE_BYTES);
-    (2 * data + 256).next_multiple_of(256)
+    (2 * data + SPARE_LINE_BYTES).next_multiple_of(256)
 }
 
 impl Cut {

@@ -8,8 +8,9 @@ use std::process::Command;
 use crate::code_dir;
 use crate::support::{Process, skip, tools};
 
-const KERNELS: [&str; 5] = [
+const KERNELS: [&str; 6] = [
     "ncclKernel_convoke_flagged",
+    "ncclKernel_convoke_group",
     "ncclKernel_convoke_collective",
     "ncclKernel_convoke_wait",
     "ncclKernel_convoke_probe",
@@ -136,7 +137,9 @@ fn check(family: &Family) {
             let code = instructions(&listing, kernel);
             let code: Vec<_> = code.iter().map(String::as_str).collect();
             match kernel {
-                "ncclKernel_convoke_flagged" | "ncclKernel_convoke_collective" => check_polls(family, &code),
+                "ncclKernel_convoke_flagged"
+                | "ncclKernel_convoke_group"
+                | "ncclKernel_convoke_collective" => check_polls(family, &code),
                 "ncclKernel_convoke_stamp" => {}
                 _ => check_acquires(family, &code),
             }

@@ -11,6 +11,8 @@ at_both_sites!(
     a_group_holds_all_of_its_streams,
     a_group_waits_for_all_of_its_streams,
     a_group_keeps_its_order_across_communicators,
+    ranks_may_group_small_calls_differently,
+    a_mismatch_among_small_calls_is_an_error,
     many_sends_to_one_peer_hold_up_no_other,
     eight_tiny_sends_need_no_receive,
     a_tiny_send_outlives_its_communicator,
@@ -64,6 +66,77 @@ fn a_group_keeps_its_order_across_communicators(site: Site) {
         expect(first, streams[0], x, COUNT, 3);
         expect(second, streams[4], y, COUNT, 3);
         expect(first, streams[0], z, COUNT, 1 + u32::from(is_paired));
+    });
+}
+
+/// Where all ranks group alike, the calls run side by side. Otherwise each rank must fall back on their order.
+fn ranks_may_group_small_calls_differently(site: Site) {
+    const CALLS: usize = 60;
+    const ROOM: usize = 3000;
+    for job in [site.job(3), site.job(3).with("NCCL_P2P_DISABLE", 1)] {
+        job.run(|me| {
+            let (comm, stream) = (me.join(), me.stream);
+            let (data, token) = (me.filled(0, CALLS * ROOM), me.filled(0, 2));
+            // The calls in each rank's groups, the longest call, and whether rank 0's groups also hold transfers.
+            let cases = [
+                ([20, 20, 20], 100, false),
+                ([30, 30, 30], ROOM, false),
+                ([20, 20, 1], 100, false),
+                ([30, 20, 2], ROOM, false),
+                ([60, 30, 60], 100, false),
+                ([20, 20, 20], 100, true),
+            ];
+            for (number, (lengths, longest, has_transfers)) in cases.into_iter().enumerate() {
+                let count = |call: usize| 1 + call * 37 * longest / 100 % longest;
+                let calls: Vec<_> = (0..CALLS).collect();
+                let work = || {
+                    for calls in calls.chunks(lengths[me.rank]) {
+                        group(|| {
+                            calls.iter().for_each(|&call| {
+                                comm.sum(data.at(call * ROOM), data.at(call * ROOM), count(call), stream)
+                            });
+                            if has_transfers && me.rank == 0 {
+                                comm.send(token, 1, 0, stream);
+                                comm.receive(token.at(1), 1, 0, stream);
+                            }
+                        });
+                    }
+                };
+                let value = |index: usize| (number + index) as u32;
+                stream.write(
+                    data,
+                    &Vec::from_iter((0..CALLS * ROOM).map(|index| value(index) + me.rank as u32)),
+                );
+                work();
+                stream.replay(&me.capture(work));
+                let found = stream.read(data, CALLS * ROOM);
+                comm.state().ok();
+                let expected = |index| match index % ROOM < count(index / ROOM) {
+                    true => 9 * value(index) + 9,
+                    false => value(index) + me.rank as u32,
+                };
+                assert_eq!(
+                    (0..CALLS * ROOM).find(|&index| found[index] != expected(index)),
+                    None,
+                    "case {number}"
+                );
+            }
+        });
+    }
+}
+
+fn a_mismatch_among_small_calls_is_an_error(site: Site) {
+    site.job(2).run(|me| {
+        let (comm, data) = (me.join(), me.filled(1, 20 * COUNT));
+        let count = |call| 100 + usize::from(call == 13) * me.rank;
+        group(|| {
+            (0..20).for_each(|call| {
+                comm.sum(data.at(call * COUNT), data.at(call * COUNT), count(call), me.stream)
+            })
+        });
+        me.stream.synchronize();
+        let failure = comm.failure().unwrap();
+        assert!(failure.contains("100") && failure.contains("101"), "{failure}");
     });
 }
 

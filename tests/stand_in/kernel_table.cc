@@ -11,6 +11,7 @@ static_assert(sizeof(Arguments) == stand_in::kArgumentBytes);
 const stand_in::Kernel* stand_in::kernel_named(const char* name) {
   static constexpr Kernel kKernels[] = {
       ENTRY(ncclKernel_convoke_flagged),
+      ENTRY(ncclKernel_convoke_group),
       ENTRY(ncclKernel_convoke_collective),
       ENTRY(ncclKernel_convoke_wait),
       ENTRY(ncclKernel_convoke_probe),

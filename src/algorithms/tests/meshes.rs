@@ -74,13 +74,21 @@ fn many_small_calls_are_spread_and_a_large_one_among_them_gets_most_lanes() {
         let call = call(AllReduce, bytes);
         Alone { call, choice: choose(&topology, &call), lanes }
     };
-    let lanes = spread(&topology, &[alone(KIB, 1); 32], 16).unwrap();
+    let (lanes, _): (Vec<_>, Vec<_>) =
+        spread(&topology, &[alone(KIB, 1); 32], 16, 0).unwrap().into_iter().unzip();
     assert_eq!(lanes, Vec::from_iter((0..32).map(|index| index / 2..index / 2 + 1)));
 
     let mut mixed = vec![alone(KIB, 1); 20];
     mixed.push(alone(MIB, 16));
-    assert!(spread(&topology, &mixed, 16).unwrap()[20].len() >= 8);
-    assert_eq!(spread(&topology, &[alone(KIB, 1); 2], 16), None);
+    assert!(spread(&topology, &mixed, 16, 0).unwrap()[20].0.len() >= 8);
+    assert_eq!(spread(&topology, &[alone(KIB, 1); 2], 16, 0), None);
+
+    let wires = |calls: &[Alone], room| {
+        Vec::from_iter(spread(&topology, calls, 16, room).unwrap().iter().map(|(_, choice)| choice.wire))
+    };
+    assert_eq!(wires(&[alone(KIB, 1); 32], 4 * KIB), [Wire::Flagged; 32]);
+    assert_eq!(wires(&[alone(KIB, 1); 32], 256), [Wire::Slots; 32]);
+    assert_eq!(wires(&mixed, 4 * KIB), [Wire::Slots; 21]);
 }
 
 proptest! {

@@ -81,6 +81,7 @@ struct Slot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kernel {
     Flagged,
+    FlaggedGroup,
     Collective,
     Wait,
     Probe,
@@ -88,8 +89,9 @@ pub(crate) enum Kernel {
 }
 
 /// In the order of [`Kernel`].
-const KERNEL_NAMES: [&CStr; 5] = [
+const KERNEL_NAMES: [&CStr; 6] = [
     c"ncclKernel_convoke_flagged",
+    c"ncclKernel_convoke_group",
     c"ncclKernel_convoke_collective",
     c"ncclKernel_convoke_wait",
     c"ncclKernel_convoke_probe",

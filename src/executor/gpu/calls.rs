@@ -1,8 +1,9 @@
 //! A rank's collectives as the tasks of a launch.
 
-use super::layout::{Calls, Cut, Extras, Task};
+use super::layout::{Calls, Cut, Extras, MAX_LANES, Task};
 use super::list::List;
-use super::{Launcher, Part, flagged, program};
+use super::{Launcher, Part, flagged, outline, program};
+use crate::algorithms;
 use crate::call::Call;
 use crate::call::request::{Request, Scalar};
 use crate::device::gpu::{Gpu, Kernel};
@@ -38,7 +39,7 @@ impl Launcher {
         let place = list.push(&[Calls { rank: self.layout, count: parts.len() as u32, ..Calls::default() }]);
         let mut packed = Packed { place, lanes: 0, has_offer: false };
         let may_offer = may_offer && (2..=MAX_SPREAD).contains(&parts.len());
-        let offer = may_offer.then(|| self.offer(parts)).flatten();
+        let offer = may_offer.then(|| self.offer(parts, false)).flatten();
         for (index, part) in parts.iter().enumerate() {
             let plan = self.plan(&part.request.call);
             let mut task = task(&part.request, &plan);
@@ -53,7 +54,12 @@ impl Launcher {
             list.push(&[task]);
         }
         if let Some(offer) = offer {
-            list.push(&offer.first_tasks);
+            let mut first_tasks = [0; MAX_LANES];
+            first_tasks
+                .iter_mut()
+                .zip(&offer.lane_tasks)
+                .for_each(|(first, tasks)| *first = tasks.start as u16);
+            list.push(&first_tasks[..offer.lane_tasks.len()]);
             (list.at::<Calls>(place).offer, packed.has_offer) = (offer.hash, true);
         }
         list.end_item(place);
@@ -80,7 +86,9 @@ impl Launcher {
         let mut extras = Extras { bias: request.bias as u64, scalar, scalar_is_address, ..Extras::default() };
         if is_mapped {
             let compile = compiler(&self.setting, &self.gpu, &self.peers);
-            let fallback = self.plans.on_slots(&self.setting, call, plan.cut.lanes, "fallback", compile);
+            let on_slots =
+                (algorithms::on_slots(&self.setting.topology, call, plan.cut.lanes), plan.cut.lanes);
+            let fallback = self.plans.fixed(&self.setting, call, on_slots, "fallback", compile);
             extras.fallback = self.cut(list, *rank, &fallback);
             let shifts = self.shifts(request)?;
             (extras.shifts, extras.declines) = (shifts.unwrap_or_default(), shifts.is_none().into());
@@ -108,7 +116,7 @@ impl Launcher {
 
 /// With no program yet.
 #[inline]
-pub(super) fn task(request: &Request, plan: &Plan) -> Task {
+fn task(request: &Request, plan: &Plan) -> Task {
     Task {
         count: request.call.count as u64,
         input: request.input as u64,
@@ -117,7 +125,7 @@ pub(super) fn task(request: &Request, plan: &Plan) -> Task {
         shape: request.call.shape(),
         wire: plan.choice.wire as u8,
         lanes: plan.cut.lanes as u8,
-        shift: (plan.cut.share_bytes / 8).next_power_of_two().trailing_zeros() as u8,
+        shift: flagged::shift(plan),
         cut: cut(plan),
         ..Task::default()
     }
@@ -141,7 +149,7 @@ pub(super) fn compiler(
     peers: &[usize],
 ) -> impl FnOnce(Schedule, Wire) -> Vec<u64> {
     move |schedule, wire| match wire {
-        Wire::Flagged => bytemuck::cast::<_, [u64; 2]>(flagged::encode(&schedule, setting.rank)).into(),
+        Wire::Flagged => bytemuck::cast::<_, [u64; 2]>(outline::encode(&schedule, setting.rank)).into(),
         _ => {
             let kind = |peer| setting.topology.mesh().map(|mesh| mesh.kind(setting.rank, peer));
             let links: Vec<_> = peers.iter().map(|&peer| (peer, kind(peer))).collect();

@@ -6,16 +6,13 @@
 
 use std::ops::DerefMut;
 
-use super::calls::task;
-use super::layout::{FlaggedLaunch, Item, Replay};
+use super::layout::{Item, Replay};
 use super::list::{List, Sealed};
 use super::order::Opening;
 use super::{Launcher, Part, Target, transfer};
 use crate::call::request::Request;
 use crate::device::gpu::{Kernel, RawStream};
 use crate::error::Result;
-use crate::executor::plan::Plan;
-use crate::schedule::Wire;
 
 impl Launcher {
     /// Launches one collective.
@@ -56,24 +53,21 @@ fn launch_with<L: DerefMut<Target = Launcher>>(
     transfers: &[Part],
     target @ Target { stream, capture }: Target,
 ) -> Result<()> {
-    let alone = if let ([part], []) = (calls, transfers) {
-        Some((part, ranks[0].plan(&part.request.call)))
-    } else {
-        None
+    let flagged = match (&mut *ranks, transfers) {
+        ([launcher], []) => launcher.pack_flagged(&mut list.arguments, calls, capture.is_none()),
+        _ => None,
     };
     let (kernel, blocks, threads, sealed);
-    if let Some((part, plan)) = alone.filter(|(_, plan)| plan.choice.wire == Wire::Flagged) {
-        let launch = flagged(&ranks[0], &part.request, &plan, capture.is_none());
-        sealed = Sealed { argument_bytes: size_of_val(&launch), memory: None };
-        list.arguments.0[..sealed.argument_bytes / 8].copy_from_slice(bytemuck::cast_slice(&[launch]));
-        (kernel, blocks, threads) = (Kernel::Flagged, plan.cut.lanes as u32, launch.threads);
+    if let Some(launch) = flagged {
+        sealed = Sealed { argument_bytes: launch.argument_bytes, memory: None };
+        (kernel, blocks, threads) = (launch.kernel, launch.blocks, launch.threads);
     } else {
         (kernel, blocks) = (Kernel::Collective, fill(list, ranks, calls, transfers)? as u32);
         threads = ranks[0].gpu.max_threads(kernel);
         let states = ranks.iter().filter(|_| capture.is_none()).map(|launcher| launcher.layout.state);
         sealed = list.seal(&ranks[0].gpu, blocks, states)?;
     }
-    // The arguments of either kernel start with room for one rank's `Replay`.
+    // The arguments of each kernel start with room for one rank's `Replay`.
     let is_alone = ranks.len() == 1;
     for (rank, launcher) in ranks.iter_mut().enumerate() {
         let stamps = launcher.stamps(rank, [calls, transfers]);
@@ -100,21 +94,6 @@ fn launch_with<L: DerefMut<Target = Launcher>>(
         launcher.stamp_end(rank, [calls, transfers], target)?;
     }
     ranks.iter_mut().map(|launcher| launcher.order.after()).fold(Ok(()), Result::and)
-}
-
-#[inline]
-fn flagged(launcher: &Launcher, request: &Request, plan: &Plan, counted: bool) -> FlaggedLaunch {
-    let (task, program) = (task(request, plan), launcher.plans.get(plan));
-    // A warp for the links, and if possible a thread for each line of each rank.
-    let wanted = 32 + (launcher.setting.topology.ranks() << task.shift).next_multiple_of(32);
-    FlaggedLaunch {
-        replay: Replay::default(),
-        threads: launcher.gpu.max_threads(Kernel::Flagged).min(wanted as u32),
-        counted: counted.into(),
-        rank: launcher.layout,
-        task,
-        outline: [program[0], program[1]],
-    }
 }
 
 /// Writes the items, and returns the blocks that they need.

@@ -111,7 +111,22 @@ layouts! {
 
     Replay { state: u64, status: u64 }
 
-    FlaggedLaunch { replay: Replay, threads: u32, counted: u32, rank: Rank, task: Task, outline: [u64; 2] }
+    FlaggedCall { input: u64, output: u64, count: u32, shape: u32 }
+
+    FlaggedCut {
+        total_bytes: u32,
+        chunk_bytes: u32,
+        share_bytes: u32,
+        shift: u8,
+        first_lane: u8,
+        lanes: u8,
+        spare: u8,
+        outline: [u64; 2],
+    }
+
+    FlaggedTask { call: FlaggedCall, cut: FlaggedCut, spread: FlaggedCut }
+
+    FlaggedLaunch { replay: Replay, rank: Rank, threads: u16, blocks: u16, tasks: u16, counted: u16, offer: u64 }
 
     ListLaunch { replay: Replay, pinned: u64, words: u32, first_item: u32, counted: u64 }
 

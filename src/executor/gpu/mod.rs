@@ -11,6 +11,7 @@ mod links;
 mod list;
 mod offer;
 mod order;
+mod outline;
 mod part;
 mod program;
 mod stamp;
