@@ -5,8 +5,6 @@
 
 use std::ptr;
 
-use rustc_hash::FxHashMap;
-
 use super::Entry;
 use super::stages::{Stage, Stages, lock};
 use crate::communicator::Rank;
@@ -32,6 +30,46 @@ struct Placed {
     /// How many of the queue's `transfers` were made before it.
     transfers_before: usize,
     part: Part,
+}
+
+/// Numbers a group's collectives. Each has its place from the first rank that made it, so that all GPUs get the same
+/// order. A group has few ranks.
+#[derive(Default)]
+struct Places<'a> {
+    /// Each rank, and how many collectives it has made.
+    made: Vec<(&'a Rank, usize)>,
+    /// Each communicator's identity, and the places of its collectives.
+    given: Vec<(u64, Vec<usize>)>,
+    count: usize,
+}
+
+impl<'a> Places<'a> {
+    /// The place of the rank's next collective.
+    fn next(&mut self, rank: &'a Rank) -> usize {
+        let identity = rank.setting.identity;
+        let (_, made) = find_or_push(&mut self.made, |(known, _)| ptr::eq(*known, rank), (rank, 0));
+        let (_, given) =
+            find_or_push(&mut self.given, |(known, _)| *known == identity, (identity, Vec::new()));
+        if given.len() == *made {
+            given.push(self.count);
+            self.count += 1;
+        }
+        *made += 1;
+        given[*made - 1]
+    }
+}
+
+fn find_or_push<T>(items: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: T) -> &mut T {
+    let index = index_of(items, is_it, new);
+    &mut items[index]
+}
+
+/// Adds the `new` item if none `is_it`.
+fn index_of<T>(items: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: T) -> usize {
+    items.iter().position(is_it).unwrap_or_else(|| {
+        items.push(new);
+        items.len() - 1
+    })
 }
 
 /// Launches the GPU ranks' calls among `entries`. An error fails all of those ranks, since some of their
@@ -60,23 +98,23 @@ pub(super) unsafe fn launch(entries: &[Entry]) -> Result<()> {
         .inspect_err(|error| on_gpus().for_each(|entry| drop(entry.rank.health().fail(error.clone()))))
 }
 
-/// A collective has its place from the first rank that made it, so that all GPUs get the same order.
 fn sort_into_queues<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<Vec<Queue<'a>>> {
     let mut queues: Vec<Queue> = Vec::new();
-    let (mut calls_made, mut places, mut place) = (FxHashMap::default(), FxHashMap::default(), 0);
+    let (mut places, mut place) = (Places::default(), 0);
     for Entry { rank, request, stream } in entries {
         let queue = queue_for(&mut queues, rank, *stream)?;
-        let part = Part { rank: index_of(&mut queue.ranks, rank), request: *request, repeats: 0 };
+        let part = Part {
+            rank: index_of(&mut queue.ranks, |known| ptr::eq(*known, &**rank), rank),
+            request: *request,
+            repeats: 0,
+        };
         if request.route.is_some_and(|route| !route.internal) {
             queue.transfers.push(part);
             continue;
         }
         // Internal transfers follow their collective.
         if request.route.is_none() {
-            let made =
-                calls_made.entry(ptr::from_ref::<Rank>(rank)).and_modify(|made| *made += 1).or_insert(0);
-            let next = places.len();
-            place = *places.entry((rank.setting.identity, *made)).or_insert(next);
+            place = places.next(rank);
         }
         queue.collectives.push(Placed { place, transfers_before: queue.transfers.len(), part });
     }
@@ -105,16 +143,10 @@ fn queue_for<'q, 'a>(
     Ok(&mut queues[index])
 }
 
-fn index_of<'a>(ranks: &mut Vec<&'a Rank>, rank: &'a Rank) -> usize {
-    ranks.iter().position(|known| ptr::eq(*known, rank)).unwrap_or_else(|| {
-        ranks.push(rank);
-        ranks.len() - 1
-    })
-}
-
 impl Queue<'_> {
     fn stages(&mut self) -> Result<Vec<Stage>> {
-        let mut stages = Stages::new(&self.ranks, std::mem::take(&mut self.transfers));
+        let mut stages =
+            Stages::new(&self.ranks, std::mem::take(&mut self.transfers), self.collectives.len());
         self.collectives.sort_by_key(|placed| placed.place);
         let mut parts = Vec::new();
         for collective in self.collectives.chunk_by(|a, b| a.place == b.place) {

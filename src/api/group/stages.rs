@@ -28,8 +28,8 @@ pub(super) struct Stages<'a> {
     done: Vec<Stage>,
     open: Stage,
     footprint: Footprint,
-    /// The open stage's calls by rank and buffers, each with its number among that rank's.
-    numbers: FxHashMap<(usize, Buffers), (Call, usize)>,
+    /// The open stage's latest calls by rank and start of the output.
+    numbers: FxHashMap<(usize, usize), Made>,
     counts: Vec<usize>,
     /// The user's sends and receives, until they get a stage. Of them, `made` come before the call at hand.
     waiting: Vec<Part>,
@@ -37,9 +37,19 @@ pub(super) struct Stages<'a> {
     made_footprint: Footprint,
 }
 
+/// A call, with its number among its rank's.
+struct Made {
+    call: Call,
+    buffers: Buffers,
+    number: usize,
+}
+
 impl<'a> Stages<'a> {
-    pub fn new(ranks: &'a [&'a Rank], transfers: Vec<Part>) -> Self {
-        let (done, open, footprint, numbers, made_footprint) = Default::default();
+    /// So many `parts` of collectives will follow.
+    pub fn new(ranks: &'a [&'a Rank], transfers: Vec<Part>, parts: usize) -> Self {
+        let (done, footprint, made_footprint) = Default::default();
+        let open = Stage { calls: Vec::with_capacity(parts), transfers: Vec::new() };
+        let numbers = FxHashMap::with_capacity_and_hasher(parts, Default::default());
         let counts = vec![0; ranks.len()];
         Self { ranks, done, open, footprint, numbers, counts, waiting: transfers, made: 0, made_footprint }
     }
@@ -56,18 +66,22 @@ impl<'a> Stages<'a> {
             self.add_waiting();
             self.close();
         }
-        let repeats = |part: &Part| transfers.is_empty() && self.repeats(part);
-        if all().any(|part| self.conflicts(&self.footprint, part) && !repeats(part)) {
+        let may_join = |part: &Part| {
+            let buffers = self.buffers(part);
+            (transfers.is_empty() && self.repeats(part, &buffers)) || !self.footprint.conflicts(&buffers)
+        };
+        if !all().all(may_join) {
             self.close();
         }
         self.stage_inputs(&mut transfers)?;
 
         for mut part in parts.iter().copied() {
             self.counts[part.rank] += 1;
-            let (buffers, count) = (self.buffers(&part), self.counts[part.rank]);
-            // An earlier call with the same buffers is one that this repeats, or the stage would have been closed.
-            match self.numbers.insert((part.rank, buffers.clone()), (part.request.call, count)) {
-                Some((_, number)) if !buffers[0].is_empty() => part.repeats = count - number,
+            let (buffers, number) = (self.buffers(&part), self.counts[part.rank]);
+            let made = Made { call: part.request.call, buffers: buffers.clone(), number };
+            // An earlier call with the same output is one that this repeats, or the stage would have been closed.
+            match self.numbers.insert((part.rank, buffers[0].start), made) {
+                Some(earlier) if !buffers[0].is_empty() => part.repeats = number - earlier.number,
                 _ => self.footprint.add(buffers),
             }
             self.open.calls.push(part);
@@ -88,14 +102,15 @@ impl<'a> Stages<'a> {
 
     /// Whether `part` repeats a call of the open stage without reading its output. The two may share a launch: they
     /// run on the same lanes, unless they repeat each other on all ranks, and so write the same bytes.
-    fn repeats(&self, part: &Part) -> bool {
-        let (buffers, call) = (self.buffers(part), &part.request.call);
-        let is_in_place = buffers[1..].iter().any(|read| overlap(read, &buffers[0]));
+    fn repeats(&self, part: &Part, buffers: &Buffers) -> bool {
+        let call = &part.request.call;
+        let is_same = |earlier: &Made| earlier.call == *call && earlier.buffers == *buffers;
+        let is_in_place = || buffers[1..].iter().any(|read| overlap(read, &buffers[0]));
         // A mapped call divides its bytes among lanes in another way if some rank declines.
         let is_mapped = || lock(self.ranks[part.rank]).is_some_and(|mut launcher| launcher.maps(call));
-        !is_in_place
+        self.numbers.get(&(part.rank, buffers[0].start)).is_some_and(is_same)
+            && !is_in_place()
             && !call.premultiplied
-            && self.numbers.get(&(part.rank, buffers)).is_some_and(|(earlier, _)| earlier == call)
             && !is_mapped()
     }
 
