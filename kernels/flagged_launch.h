@@ -4,6 +4,7 @@
 #pragma once
 #include "flagged.h"
 #include "offer.h"
+#include "pack.h"
 
 // A block's shared memory. Each word is for one barrier, which all threads leave with the same answer.
 struct Votes { u32 was_closed, has_declined, offer_has_failed, call_has_failed; };
@@ -49,6 +50,15 @@ DEVICE void run_flagged(Votes& votes, const Arguments& arguments) {
   close_lane(launch, lane, 1);
 }
 
+// The word of the arguments at which a task starts.
+DEVICE u32 task_at(u32 index) { return (sizeof(FlaggedLaunch) + index * sizeof(FlaggedTask)) / 8; }
+
+DEVICE FlaggedCall call_of(const Arguments& arguments, u32 index) { return argument_at<FlaggedCall>(arguments, task_at(index)); }
+
+DEVICE FlaggedCut cut_of(const Arguments& arguments, u32 index, bool spreads) {
+  return argument_at<FlaggedCut>(arguments, task_at(index) + (sizeof(FlaggedCall) + spreads * sizeof(FlaggedCut)) / 8);
+}
+
 // Whether all ranks spread the same calls, of which this is the `first`. Has a barrier.
 DEVICE bool agree_to_spread(Votes& votes, const FlaggedLaunch& launch, const Lane& lane, FlaggedCall first) {
   Offer offer = {lane.calls, (u32)launch.offer, block_index()};
@@ -63,21 +73,28 @@ DEVICE bool agree_to_spread(Votes& votes, const FlaggedLaunch& launch, const Lan
   return !votes.has_declined;
 }
 
-DEVICE void run_flagged_group(Votes& votes, const Arguments& arguments) {
-  constexpr u32 kFirstTask = sizeof(FlaggedLaunch) / 8, kTaskWords = sizeof(FlaggedTask) / 8;
-  const FlaggedLaunch launch = leading<FlaggedLaunch>(arguments);
-  u32 table = kFirstTask + launch.tasks * kTaskWords;
-  u32 own_tasks = launch.offer ? argument_at<u64>(arguments, table + block_index() / 4) >> block_index() % 4 * 16 : 0;
-  Lane lane = open_lane(votes, launch, true);
-  bool spreads = lane.is_open && launch.offer && agree_to_spread(votes, launch, lane, argument_at<FlaggedCall>(arguments, kFirstTask));
-  if (votes.offer_has_failed) lane.is_open = false;
+// A lane that has a call to itself may take several passes over it, each of which would wait for memory.
+DEVICE void prefetch_input(const FlaggedLaunch& launch, FlaggedCall call, FlaggedCut cut) {
+  if (cut.lanes > 1 || cut.outline.pushes.count == 0 || thread_index() < 32) return;
+  u32 bytes = cut.outline.pushes.by_peer ? cut.total_bytes : lesser(cut.chunk_bytes, cut.total_bytes);
+  ROLLED for (u32 at = (thread_index() - 32) * kSectorBytes; at < bytes; at += (launch.threads - 32) * kSectorBytes) prefetch(call.input + at);
+}
 
-  u32 bursts = 0, end = !lane.is_open ? 0 : spreads ? own_tasks >> 8 & 0xff : launch.tasks;
+DEVICE void run_flagged_group(Votes& votes, const Arguments& arguments) {
+  const FlaggedLaunch launch = leading<FlaggedLaunch>(arguments);
+  u32 own_tasks = launch.offer ? argument_at<u64>(arguments, task_at(launch.tasks) + block_index() / 4) >> block_index() % 4 * 16 : 0;
+  Lane lane = open_lane(votes, launch, true);
+  u32 first = own_tasks & 0xff, end = own_tasks >> 8 & 0xff;
+  if (lane.is_open && first < end) prefetch_input(launch, call_of(arguments, first), cut_of(arguments, first, true));
+  bool spreads = lane.is_open && launch.offer && agree_to_spread(votes, launch, lane, call_of(arguments, 0));
+  if (votes.offer_has_failed) lane.is_open = false;
+  if (!spreads) first = 0, end = lane.is_open ? launch.tasks : 0;
+
+  u32 bursts = 0;
   bool ok = true;
-  ROLLED for (u32 index = spreads ? own_tasks & 0xff : 0; index < end; index++) {
-    u32 task = kFirstTask + index * kTaskWords;
-    FlaggedCall call = argument_at<FlaggedCall>(arguments, task);
-    FlaggedCut cut = argument_at<FlaggedCut>(arguments, task + (sizeof call + spreads * sizeof cut) / 8);
+  ROLLED for (u32 index = first; index < end; index++) {
+    FlaggedCall call = call_of(arguments, index);
+    FlaggedCut cut = cut_of(arguments, index, spreads);
     u32 share = block_index() - cut.first_lane;
     if (share >= cut.lanes) continue;
     // A call's header says that all threads have left the call before.

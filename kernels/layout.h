@@ -17,6 +17,7 @@ constexpr u64 kSends = 1ull << 58;
 // src/status/layout.rs
 constexpr u32 kStop = 1, kAbandon = 2;
 struct Record { u64 beat, ended, call[2], delay_ns, came_last; };
+constexpr u64 kPeerBits = 0xffff;  // of `Status::awaited`
 constexpr u32 kAbortCopies = 32;
 struct Status {  // then a Record per rank
   u64 abort, faulted, mine[2], theirs[2], waited, reading, waited_ns, awaited, spare[6];

@@ -80,7 +80,7 @@ OUTLINED void end_delay(State* state, Status* status, u64 call, u32 peer) {
   Record* record = record_of(status, peer);
   u64 time = ((nanoseconds() >> 8 << kWaiterBits) - before) >> kWaiterBits << 8, is_new = swap_device(&state->delayed, call + 1) != call + 1;
   Pair own = load_pair(&status->waited_ns), theirs = load_pair(&record->delay_ns);
-  u64 wait = time >> 16 << 16 | peer;  // as `Status::take_longest_wait` in src/status has it
+  u64 wait = (time & ~kPeerBits) | peer;  // as `Status::take_longest_wait` in src/status has it
   store_pair(&status->waited_ns, {own.first + time, wait > own.second ? wait : own.second});
   store_pair(&record->delay_ns, {theirs.first + time, theirs.second + is_new});
 }

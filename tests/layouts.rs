@@ -11,6 +11,7 @@ mod support;
 
 use std::mem::offset_of;
 
+use convoke_transports::{CELLS, Geometry};
 use status::{Head, Record};
 use support::{Ended, Process, tools};
 
@@ -25,6 +26,8 @@ macro_rules! offsets {
 fn every_field_has_the_same_place_and_size_in_the_kernels() {
     let mut claims = vec![
         format!("kMaxLanes == {} && kMaxLinks == {}", launch::MAX_LANES, launch::MAX_LINKS),
+        format!("kPeerBits == {}", status::PEER_BITS),
+        format!("kCells == {CELLS} && kCellsAt + kCells * kCellBytes == {}", Geometry::SLOTS_AT),
         format!(
             "sizeof(State) <= {} && offsetof(State, closed) == {}",
             launch::STATE_BYTES,

@@ -86,10 +86,11 @@ DEVICE u64 swap_device(u64* at, u64 value) {
   return value;
 }
 
-// Each byte is read once, so it is kept out of L1, and that of the host or a peer out of every cache.
+// Each byte is read once, so it is kept out of L1, and that of the host or a peer out of every cache. The hint also
+// makes it the first to leave L2, which keeps more of the slots there.
 DEVICE Pack load_pack(const u8* at) {
   Pack pack;
-  asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.relaxed.sys.global.L1::evict_first.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
                : "l"(at));
   return pack;
@@ -102,6 +103,8 @@ DEVICE Pack load_shared_pack(const u8* at) {
                : "l"(at));
   return pack;
 }
+
+DEVICE void prefetch(const u8* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 DEVICE void store_pack(u8* at, Pack pack) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(pack.word[0]), "r"(pack.word[1]),

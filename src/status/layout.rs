@@ -2,6 +2,9 @@
 
 use std::sync::atomic::AtomicU64;
 
+/// The bits of [`Head::awaited`] that name a peer.
+pub(super) const PEER_BITS: u64 = 0xffff;
+
 #[repr(C)]
 pub(super) struct Head {
     pub abort: AtomicU64,
@@ -13,7 +16,7 @@ pub(super) struct Head {
     pub waited: AtomicU64,
     /// Where a kernel puts a word of device memory that the host has asked for.
     pub reading: AtomicU64,
-    /// The time that collectives have waited, and the peer that came last in the latest wait.
+    /// The time that collectives have waited, and the longest wait since the last look, with its peer.
     pub waited_ns: AtomicU64,
     pub awaited: AtomicU64,
     /// Every block of a replay reads the abort word, and reads of one line of host memory wait for each other.

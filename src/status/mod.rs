@@ -53,7 +53,7 @@ pub(crate) struct Status {
 
 impl Status {
     /// See [`take_longest_wait`](Self::take_longest_wait).
-    pub const PEER_BITS: u64 = 0xffff;
+    pub const PEER_BITS: u64 = layout::PEER_BITS;
     /// The offset of the word that a GPU rank reads its count of finished blocks through.
     pub const READING: usize = std::mem::offset_of!(Head, reading);
 

@@ -16,6 +16,10 @@ use crate::Backoff;
 
 /// The longest sleep while any work waits. It keeps an idle process under 1% of a core.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+/// For so long after a wake-up or any traffic, sleeps are no longer than a nap. A kernel posts without telling anyone,
+/// and may do so well after its launch has woken the proxy.
+const ALERT: Duration = Duration::from_millis(100);
+const NAP: Duration = Duration::from_micros(30);
 /// How long work whose owner has gone may take to flush what its rank had finished sending.
 const LINGER: Duration = Duration::from_millis(500);
 
@@ -134,7 +138,9 @@ fn run(inbox: &Inbox, stop: &Stop) {
             None if stopping => return,
             None | Some(Pace::Idle) => thread::park(),
             Some(Pace::Waiting) if backoff.spin() => {}
-            Some(Pace::Waiting) => _ = backoff.rest(LONGEST_SLEEP),
+            Some(Pace::Waiting) => {
+                _ = backoff.rest(if backoff.waited() < ALERT { NAP } else { LONGEST_SLEEP })
+            }
             Some(Pace::Moved) => backoff = Backoff::default(),
         }
     }

@@ -40,9 +40,6 @@ impl Node {
         if let Some(rank) = self.ranks.remove(&handle) {
             let (comm, number) = (rank.group.table.id, rank.group.rank);
             self.handles.remove(&(comm, number));
-            if let Some((parent, lost)) = rank.blame() {
-                self.ranks.entry(parent).and_modify(|parent| parent.note_blame(lost));
-            }
             rank.failed_start().into_iter().for_each(|end| self.remember(Start::Rank(comm, number), end));
         }
         self.outputs.push_back(Output::Notify(handle, Notice::Closed));
@@ -112,6 +109,9 @@ impl Node {
                 }
                 Action::Release(peer) => self.connections.release(self.now, table.peers[peer].process),
             }
+        }
+        if let Some((parent, lost)) = rank.blame() {
+            self.ranks.entry(parent).and_modify(|parent| parent.note_blame(lost));
         }
     }
 

@@ -93,12 +93,12 @@ impl Rank {
 
     /// The parent, and the rank of it that the verdict on this shrink names as lost.
     pub fn blame(&self) -> Option<(Handle, usize)> {
-        let lineage = self.lineage.as_ref().filter(|_| self.start.phase < Phase::Started)?;
+        let lineage = self.lineage.as_ref().filter(|it| !it.is_bound && self.start.phase < Phase::Started)?;
         Some((lineage.parent, *lineage.members.get(self.verdict.as_ref()?.cause.error.lost_rank()?)?))
     }
 
     pub fn note_blame(&mut self, rank: usize) {
-        self.blamed.insert(rank, false);
+        self.blamed.entry(rank).or_insert(false);
     }
 
     pub fn note_shrink(&mut self, members: &[usize]) {
