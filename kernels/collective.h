@@ -21,7 +21,7 @@ DEVICE void settle_offer(Block& block) {
   FOR_MY_LINKS(i) if (!hears_offer(block.caller, offer_of(block), block.links[i], block.failed[1])) block.spreads = 0;
   block_barrier();
   if (thread_index() != 0) return;
-  if (block.lane == 0) give_verdict(block.rank.state, offer_of(block), block.spreads);
+  if (block.lane == 0 && !block.failed[1]) give_verdict(block.rank.state, offer_of(block), block.spreads);
   block.offer = 0, block.declined = !block.spreads;
 }
 

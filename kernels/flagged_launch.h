@@ -68,7 +68,7 @@ DEVICE bool agree_to_spread(Votes& votes, const FlaggedLaunch& launch, const Lan
     if (!hears_offer(caller_of(launch.rank, first, lane.calls), offer, lane.link, votes.offer_has_failed)) votes.has_declined = 1;
   }
   block_barrier();
-  if (offer.lane == 0 && thread_index() == 0) give_verdict(launch.rank.state, offer, !votes.has_declined);
+  if (offer.lane == 0 && thread_index() == 0 && !votes.offer_has_failed) give_verdict(launch.rank.state, offer, !votes.has_declined);
   if (offer.lane == 0 && minds_link) publish(lane.link);
   return !votes.has_declined;
 }

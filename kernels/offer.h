@@ -21,6 +21,7 @@ DEVICE u64 offer_of(const Link& link) { return load_relaxed((const u64*)(link.mi
 
 DEVICE void make_offer(Offer offer, const Link& link) { store_relaxed((u64*)(link.theirs + kOfferAt), offer.word()); }
 
+// A lane that has failed gives none: it has closed the rank, which ends the other lanes too.
 DEVICE void give_verdict(State* state, Offer offer, bool spreads) { store_relaxed(&state->verdict, (offer.calls + 1) << 1 | spreads); }
 
 // A peer that makes no offer begins the first call, with a message to every rank.

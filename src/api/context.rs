@@ -25,7 +25,8 @@ pub struct OnStream<'a> {
 impl Communicator {
     /// This rank's calls on `stream`, which must be on its GPU.
     ///
-    /// They return once they are queued. Their buffers may be passed on or dropped at once.
+    /// They return once they are queued. Their buffers may at once be dropped, or passed on to the same stream or
+    /// the same rank. Other work on another stream does not wait for them.
     ///
     /// ```no_run
     /// use convoke::{Collectives, Communicator, Device, DeviceBuffer, Op, Stream};

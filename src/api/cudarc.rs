@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
 };
@@ -33,25 +34,59 @@ impl Stream {
 
 impl Guard for SyncOnDrop<'_> {}
 
-macro_rules! buffers {
-    ($($trait:ident::$method:ident(&$($mut:ident)?) for $type:ty, by $pointer:ident;)*) => {$(
-        impl<T: Plain> $trait<T> for $type {
-            fn $method<'a>(&'a $($mut)? self, stream: Option<&'a Stream>) -> Result<Span<'a>> {
-                let (device, len) = (device_of(DeviceSlice::stream(self))?, self.len());
-                let (address, guard) = self.$pointer(cudarc_stream(stream, self)?);
-                let start = std::ptr::with_exposed_provenance::<T>(address as usize);
-                Ok(Span { guard: Some(Box::new(guard)), ..Span::new(device, start, len) })
+/// Guards an input. cudarc remembers only a slice's latest read, so a later one would hide the call's from the slice's
+/// free. Hence the slice's own stream waits for the call.
+struct Reading<'a> {
+    _event: SyncOnDrop<'a>,
+    of_slice: &'a CudaStream,
+    of_call: &'a CudaStream,
+}
+
+impl Guard for Reading<'_> {}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        let context = self.of_call.context();
+        if context.is_managing_stream_synchronization()
+            && self.of_slice.cu_stream() != self.of_call.cu_stream()
+        {
+            context.record_err(self.of_slice.join(self.of_call));
+        }
+    }
+}
+
+macro_rules! inputs {
+    ($($type:ty),*) => {$(
+        impl<T: Plain> Buffer<T> for $type {
+            fn span<'a>(&'a self, stream: Option<&'a Stream>) -> Result<Span<'a>> {
+                let (of_slice, of_call) = (DeviceSlice::stream(self), cudarc_stream(stream, self)?);
+                let (address, event) = self.device_ptr(of_call);
+                span::<T>(of_call, address, self.len(), Reading { _event: event, of_slice, of_call })
             }
         }
     )*};
 }
 
-buffers! {
-    Buffer::span(&) for CudaSlice<T>, by device_ptr;
-    Buffer::span(&) for CudaView<'_, T>, by device_ptr;
-    Buffer::span(&) for CudaViewMut<'_, T>, by device_ptr;
-    BufferMut::span_mut(&mut) for CudaSlice<T>, by device_ptr_mut;
-    BufferMut::span_mut(&mut) for CudaViewMut<'_, T>, by device_ptr_mut;
+inputs!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
+
+// A peer may send any bytes, and nothing checks them on a GPU. So an output is of a type that has no invalid values.
+macro_rules! outputs {
+    ($($type:ty),*) => {$(
+        impl<T: Plain + Pod> BufferMut<T> for $type {
+            fn span_mut<'a>(&'a mut self, stream: Option<&'a Stream>) -> Result<Span<'a>> {
+                let (stream, len) = (cudarc_stream(stream, self)?, self.len());
+                let (address, event) = self.device_ptr_mut(stream);
+                span::<T>(stream, address, len, event)
+            }
+        }
+    )*};
+}
+
+outputs!(CudaSlice<T>, CudaViewMut<'_, T>);
+
+fn span<'a, T>(stream: &CudaStream, address: u64, len: usize, guard: impl Guard + 'a) -> Result<Span<'a>> {
+    let start = std::ptr::with_exposed_provenance::<T>(address as usize);
+    Ok(Span { guard: Some(Box::new(guard)), ..Span::new(device_of(stream)?, start, len) })
 }
 
 /// cudarc keeps no order between the streams of two `CudaContext` values, even on one GPU.

@@ -35,6 +35,19 @@ fn on_a_real_gpu_a_call_is_ordered_with_other_streams_and_with_a_free() {
         }
     }
 
+    // The peer is late, and meanwhile a second read of the input takes the place of the call's.
+    let [mut input, mut copy, mut output] = [(); 3].map(|()| other.clone_dtod(&ones).unwrap());
+    let late = Stream::from_cudarc(&context.new_stream().unwrap()).unwrap();
+    other.memset_zeros(&mut output).unwrap();
+    ranks[0].on(&stream).send(&input, 1).unwrap();
+    other.memcpy_dtod(&input, &mut copy).unwrap();
+    other.memset_zeros(&mut input).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    ranks[1].on(&late).receive(&mut output, 0).unwrap();
+    let received = other.clone_dtoh(&output).unwrap();
+    other.synchronize().unwrap();
+    assert!(received == vec![1; LEN]);
+
     let plain = Stream::new(Device::Cuda(0)).unwrap();
     assert_refused(ranks[0].on(&plain).send(&ones, 1), "Stream::from_cudarc");
     assert_eq!(stream.capture(|| Ok(())).unwrap_err().kind(), ErrorKind::InvalidUsage);

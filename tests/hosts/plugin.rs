@@ -20,9 +20,20 @@ fn every_call_is_right_on_every_version_and_connections_close_gently() {
             });
             for output in job.success() {
                 PLUGIN.assert_used(&output);
-                assert!(!output.contains("as in an abort"), "{}: {output}", plugin.display());
+                assert!(!output.contains("the strict plugin is closed"), "{}: {output}", plugin.display());
             }
         }
+    });
+}
+
+#[test]
+fn an_old_plugin_is_started_once_even_across_a_shutdown() {
+    let Some(plugin) = strict_plugin::build(8) else { return };
+    on_hosts(2, PLUGIN, &[], |hosts| {
+        Job::start_with(hosts, "1 2", "sum-after-shutdown", |_, command| {
+            _ = command.env("NCCL_NET_PLUGIN", &plugin)
+        })
+        .success();
     });
 }
 

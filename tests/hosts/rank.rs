@@ -26,6 +26,7 @@ pub fn play(part: &str) {
         match name {
             "everything" => everything(&worker),
             "everything-and-close" => everything(&worker).map(|()| close_plugin(worker)),
+            "sum-after-shutdown" => sum_after_shutdown(worker),
             "sum" => sum(&worker, number),
             "sum-and-exit" => sum(&worker, number).map(|()| process::exit(0)),
             "sum-for-ever" => sum_for_ever(&worker, number),
@@ -44,6 +45,15 @@ pub fn play(part: &str) {
     if outcome.is_err() {
         process::exit(1);
     }
+}
+
+fn sum_after_shutdown(worker: Worker) -> Result<()> {
+    sum(&worker, 8)?;
+    drop(worker);
+    convoke::shutdown()?;
+    let worker = Worker::new(convoke::Communicator::from_env(|_| convoke::Device::Host)?)?;
+    assert!(worker.communicator.transports().contains(&convoke::Transport::Plugin));
+    sum(&worker, 8)
 }
 
 /// Waits until the strict plugin has no connection left.

@@ -17,6 +17,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -307,6 +308,10 @@ static int test(Request* request, int* is_done, int* len) {
 static int close_any(void* object, int kind) {
   Connection* connection = enter(object, kind);
   REQUIRE(connection->regions == 0);
+  // A real one may free GPU memory here, and so wait for kernels that wait for the progress proxy.
+  char thread[16];
+  REQUIRE(!prctl(PR_GET_NAME, thread));
+  if (kind != kListener && !strcmp(thread, "convoke-progres")) puts("the strict plugin is closed on the progress proxy");
   for (int at = 0; at < kRequests; at++)
     if (connection->requests[at].state != kFree) at = kRequests, puts("the strict plugin is closed as in an abort");
   __atomic_sub_fetch(&connection->context->objects, 1, __ATOMIC_RELAXED), strict_connections--;

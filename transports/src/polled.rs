@@ -71,7 +71,7 @@ pub struct Polled<T: ChannelTable> {
     driven: Driven,
 }
 
-struct Shared<T> {
+struct Shared<T: ChannelTable> {
     /// `None` once it has failed or is closed.
     table: Mutex<Option<T>>,
     observer: Arc<dyn Observer>,
@@ -126,13 +126,19 @@ impl<T: ChannelTable> Shared<T> {
             if !is_refusal(&cause) {
                 self.observer.failed(cause);
             }
-            *table = None;
+            table.take().into_iter().for_each(close_apart);
             false
         })
     }
 
     fn is(&self, test: impl FnOnce(&T) -> bool) -> bool {
         self.table.try_lock().is_some_and(|table| table.as_ref().is_none_or(test))
+    }
+}
+
+impl<T: ChannelTable> Drop for Shared<T> {
+    fn drop(&mut self) {
+        self.table.get_mut().take().into_iter().for_each(close_apart);
     }
 }
 
@@ -154,6 +160,12 @@ impl<T: ChannelTable> Drain for Shared<T> {
     fn is_ready(&self) -> bool {
         self.is(|table| table.unsent().next().is_none())
     }
+}
+
+/// Closes `table` on a proxy of its own, or here if none can start. A network may free GPU memory as it closes. That
+/// waits for the kernels of other communicators, which may be waiting for the progress proxy.
+fn close_apart(table: impl ChannelTable) {
+    let _ = convoke_proxy::spawn("convoke-close", || {}, move |_| drop(table));
 }
 
 fn may_close(table: &impl ChannelTable) -> bool {

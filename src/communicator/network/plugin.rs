@@ -32,6 +32,8 @@ struct Plugin {
     connections: Connections,
     /// What is added to a channel's number when it is dialled.
     first_number: u32,
+    /// The slots on the GPU. Kernels may use them after the connections have failed.
+    memory: Option<Arc<Memory>>,
 }
 
 /// The rank, as its connections see it.
@@ -172,12 +174,13 @@ fn connect(
             dma_buf: card.takes_dma_buf.then(|| memory.dma_buf()).flatten(),
             owner: memory.clone(),
         });
-        Ok((
-            Plugin { connections: Connections::new(net?, card, plan, arena, rank.clone())?, first_number },
+        Ok(Plugin {
+            connections: Connections::new(net?, card, plan, arena, rank.clone())?,
+            first_number,
             memory,
-        ))
+        })
     };
-    let ((plugin, memory), _) = trial.agree(prepare(), |_| ())?;
+    let (plugin, _) = trial.agree(prepare(), |_| ())?;
 
     let prove = || {
         let open = |&(peer, number): &(usize, usize)| {
@@ -185,7 +188,7 @@ fn connect(
         };
         let mut probes = Vec::new();
         for test in &tests {
-            probes.push(Probe::send(open(test)?, memory.as_deref(), pattern(trial, plan.rank))?);
+            probes.push(Probe::send(open(test)?, plugin.memory.as_deref(), pattern(trial, plan.rank))?);
         }
         lanes.iter().try_for_each(|lane| open(lane).map(drop))?;
         let (connections, witness) = (&plugin.connections, &rank.witness);

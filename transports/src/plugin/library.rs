@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use convoke_proxy::{Gated, LoadError, Lookup, PerProcess, Symbols};
+use convoke_proxy::{ForkLocal, Gated, LoadError, Lookup, Symbols};
 use parking_lot::Mutex;
 
 use super::log;
@@ -16,7 +16,8 @@ use crate::foreign::{keeping_signal_handlers, text};
 /// The versions of `ncclNet` that we can call. A plugin's newest one is taken.
 const VERSIONS: RangeInclusive<u32> = 6..=12;
 
-static LOADED: PerProcess<Mutex<HashMap<String, Library>>> = PerProcess::new();
+/// By file. A plugin stays loaded and started after a shutdown, so this outlasts one too.
+static LOADED: ForkLocal<Mutex<HashMap<String, Library>>> = ForkLocal::new();
 
 /// A function's place in the table, which is the same in every version that has it. The plugin's name is first.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +47,8 @@ pub struct Library(Arc<Loaded>);
 
 struct Loaded {
     table: Gated<Table>,
+    /// That of the table, which tells one plugin under two names from two plugins.
+    address: usize,
     version: u32,
     /// Held during `init` and `finalize`, as NCCL does. Before version 11 a process calls `init` once, and this is
     /// what came of it.
@@ -122,12 +125,11 @@ impl Library {
     }
 
     fn load(file: &str) -> Result<Self, LoadError> {
-        let all = LOADED.get_or_try_init(|| Ok::<_, LoadError>(Mutex::default()))?;
-        let mut all = all.lock();
+        let mut all = LOADED.get().lock();
         if let Some(library) = all.get(file) {
             return Ok(library.clone());
         }
-        let mut version = 0;
+        let (mut version, mut address) = (0, 0);
         let resolve = |symbols: &Symbols| {
             // SAFETY: the symbol is an address, whatever it is the address of.
             let of =
@@ -136,11 +138,15 @@ impl Library {
                 || LoadError::Symbol(format!("ncclNetPlugin_v{} to v{}", VERSIONS.start(), VERSIONS.end()));
             let table;
             (version, table) = VERSIONS.rev().find_map(of).ok_or_else(wanted)?;
+            address = NonNull::addr(table).get();
             Ok(Table(table))
         };
         // SAFETY: a plugin is made to be loaded into any process that would load NCCL.
         let table = keeping_signal_handlers(|| unsafe { Gated::load(file, Lookup::Anywhere, resolve) })?;
-        let library = Self(Arc::new(Loaded { table, version, started: Mutex::default() }));
+        let library = match all.values().find(|known| known.0.address == address) {
+            Some(known) => known.clone(),
+            None => Self(Arc::new(Loaded { table, address, version, started: Mutex::default() })),
+        };
         Ok(all.entry(file.into()).or_insert(library).clone())
     }
 }
