@@ -13,3 +13,23 @@ step() {
   printf '\n==> [%d s] %s\n' $((EPOCHSECONDS - CONVOKE_TEST_START)) "$*"
   "$@"
 }
+
+# Starts a command on the CPU time that the following steps leave. A script has one of these, and ends it if it fails.
+start_aside() {
+  aside_log=$(mktemp)
+  # Job control gives it a process group of its own.
+  set -m
+  nice -n 19 "$@" </dev/null >"$aside_log" 2>&1 &
+  aside=$!
+  set +m
+  trap '[[ -z $aside ]] || kill -- "-$aside" 2>/dev/null; rm "$aside_log"' EXIT
+}
+
+# Waits for that command, prints its output, and fails if it has.
+finish_aside() {
+  local status=0
+  wait "$aside" || status=$?
+  aside=
+  cat "$aside_log"
+  return "$status"
+}
