@@ -185,11 +185,14 @@ template <class N> DEVICE void reduce(const Step& step, const Arithmetic& how, u
   Body body = Body::of(step, bytes);
   FOR_EDGES(body, group, (reduce_span<N, Bits, 1>(step, how, start, end, edge)))
   if constexpr (!N::kInteger && (sizeof(Bits) == 2 || sizeof(Bits) == 4)) {
+    // Eight loads are in flight in any case. Wide passes keep all threads busy in a short step, and a long one is faster
+    // in deep passes. The sums of 16-bit floats take too many registers for the deepest.
+    bool is_long = bytes >= 4 * sizeof(Pack) * kThreads;
     if (how.op == kSum && !how.shifts)
-      body.start = step.skewed         ? sum_span<N, 2, sizeof(Bits) == 4 ? 3 : 2, true>(step, how, body.start, body.end, group)
-                   : step.sources <= 2 ? sum_span<N, 2, 4>(step, how, 0, body.end, group)
-                   : step.sources <= 4 ? sum_span<N, 4, 2>(step, how, 0, body.end, group)
-                                       : sum_span<N, 8, 1>(step, how, 0, body.end, group);
+      body.start = step.skewed ? sum_span<N, 2, sizeof(Bits) == 4 ? 3 : 2, true>(step, how, body.start, body.end, group)
+                   : step.sources <= 2 || (is_long && sizeof(Bits) == 4) ? sum_span<N, 2, 4>(step, how, 0, body.end, group)
+                   : step.sources <= 4 || is_long                        ? sum_span<N, 4, 2>(step, how, 0, body.end, group)
+                                                                         : sum_span<N, 8, 1>(step, how, 0, body.end, group);
   }
   reduce_span<N, Pack, sizeof(Bits) < 4 ? 1 : 2, true>(step, how, body.start, body.end, group);
 }

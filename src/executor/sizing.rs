@@ -300,9 +300,23 @@ impl Cut {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::algorithms::{self, Algorithm, Mapping};
+    use crate::algorithms::{self, Algorithm, LinkKind, Mapping};
     use crate::call::Collective;
     use crate::call::number::DataType;
+
+    #[test]
+    fn a_call_over_pcie_has_enough_slices_to_overlap_and_none_is_tiny() {
+        let mesh = Mesh::uniform(LinkKind::HostMemory, LinkKind::HostMemory.nominal());
+        let topology = Topology::new(vec![0; 4], Engine::Gpu, Mapping::None, false).with_mesh(mesh);
+        let sizing = Sizing::new(&topology, (32, 32));
+        let slices = |bytes: usize| {
+            let call = Call::new(Collective::ReduceScatter, bytes / 4, DataType::U8);
+            let cut = sizing.cut(&call, Layout { chunks: 4, width: 1, scratch: 0 }, Wire::Slots, None);
+            assert!((SHORTEST_PIPELINED_SLICE..=sizing.geometry.slot_bytes).contains(&cut.slice_bytes));
+            cut.share_bytes.div_ceil(cut.slice_bytes)
+        };
+        assert_eq!([0, 256 * KIB, 4 * MIB, 64 * MIB, 1024 * MIB].map(slices), [0, 1, 5, 64, 512]);
+    }
 
     #[test]
     fn every_flagged_call_fits_the_lines_of_a_gpu_in_one_slice() {
