@@ -53,8 +53,20 @@ impl<P> Plans<P> {
         plan
     }
 
-    /// The same call by this `choice` and on exactly these `lanes`, for when a rank declines its mapped plan or when calls
-    /// are spread. The log names that `role`.
+    /// The same call on slots and on exactly these `lanes`, for when a rank declines its mapped plan.
+    #[inline]
+    pub fn fallback(
+        &mut self,
+        setting: &Setting,
+        call: &Call,
+        lanes: usize,
+        compile: impl FnOnce(Schedule, Wire) -> P,
+    ) -> Plan {
+        let choice = algorithms::on_slots(&setting.topology, call, lanes);
+        self.fixed(setting, call, (choice, lanes), "fallback", compile)
+    }
+
+    /// The call by this `choice` and on exactly these `lanes`. The log names that `role`.
     #[inline]
     pub fn fixed(
         &mut self,

@@ -37,11 +37,6 @@ impl Backoff {
         spins
     }
 
-    /// The time since the first rest.
-    pub fn waited(&self) -> Duration {
-        self.since.map_or(Duration::ZERO, |since| since.elapsed())
-    }
-
     /// Yields, or sleeps for at most `longest`; an unpark cuts the sleep short. Returns the wait so far.
     pub fn rest(&mut self, longest: Duration) -> Duration {
         let now = Instant::now();

@@ -126,7 +126,7 @@ fn start() -> io::Result<Arc<Inbox>> {
 fn run(inbox: &Inbox, stop: &Stop) {
     inbox.thread.get_or_init(thread::current);
     fence(SeqCst);
-    let (mut jobs, mut backoff) = (Vec::new(), Backoff::default());
+    let (mut jobs, mut backoff, mut waited) = (Vec::new(), Backoff::default(), Duration::ZERO);
     loop {
         if inbox.woken.swap(false, SeqCst) {
             jobs.append(&mut inbox.jobs.lock());
@@ -138,9 +138,7 @@ fn run(inbox: &Inbox, stop: &Stop) {
             None if stopping => return,
             None | Some(Pace::Idle) => thread::park(),
             Some(Pace::Waiting) if backoff.spin() => {}
-            Some(Pace::Waiting) => {
-                _ = backoff.rest(if backoff.waited() < ALERT { NAP } else { LONGEST_SLEEP })
-            }
+            Some(Pace::Waiting) => waited = backoff.rest(if waited < ALERT { NAP } else { LONGEST_SLEEP }),
             Some(Pace::Moved) => backoff = Backoff::default(),
         }
     }

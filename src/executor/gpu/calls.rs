@@ -3,7 +3,6 @@
 use super::layout::{Calls, Cut, Extras, MAX_LANES, Task};
 use super::list::List;
 use super::{Launcher, Part, flagged, outline, program};
-use crate::algorithms;
 use crate::call::Call;
 use crate::call::request::{Request, Scalar};
 use crate::device::gpu::{Gpu, Kernel};
@@ -86,9 +85,7 @@ impl Launcher {
         let mut extras = Extras { bias: request.bias as u64, scalar, scalar_is_address, ..Extras::default() };
         if is_mapped {
             let compile = compiler(&self.setting, &self.gpu, &self.peers);
-            let on_slots =
-                (algorithms::on_slots(&self.setting.topology, call, plan.cut.lanes), plan.cut.lanes);
-            let fallback = self.plans.fixed(&self.setting, call, on_slots, "fallback", compile);
+            let fallback = self.plans.fallback(&self.setting, call, plan.cut.lanes, compile);
             extras.fallback = self.cut(list, *rank, &fallback);
             let shifts = self.shifts(request)?;
             (extras.shifts, extras.declines) = (shifts.unwrap_or_default(), shifts.is_none().into());

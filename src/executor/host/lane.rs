@@ -8,7 +8,6 @@ use super::link::Link;
 use super::mapped::MappedCall;
 use super::slice::{Links, Operands, Slice, link};
 use super::{Pass, Ticket};
-use crate::algorithms;
 use crate::call::Descriptor;
 use crate::call::request::Request;
 use crate::error::{Error, Result};
@@ -96,13 +95,7 @@ impl Lane {
         'runs: while let Some(run) = self.runs.front_mut().filter(|run| !pass.holds_back(run.ticket)) {
             let call = run.call;
             if self.mapping.is_lost && run.plan.choice.wire == Wire::Mapped {
-                run.plan = plans.fixed(
-                    setting,
-                    &run.request.call,
-                    (algorithms::on_slots(&setting.topology, &run.request.call, 1), 1),
-                    "fallback",
-                    |schedule, _| schedule,
-                );
+                run.plan = plans.fallback(setting, &run.request.call, 1, |schedule, _| schedule);
             }
             let rounds = &plans.get(&run.plan).rounds;
             while !run.is_over() {
