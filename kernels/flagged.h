@@ -27,6 +27,13 @@ OUTLINED void store_ragged(u8* at, u32 bytes, u64 word) {
   UNROLLED for (u32 i = 0; i < 8; i++) if (i < bytes) at[i] = word >> 8 * i;
 }
 
+// The lines of one message that a thread moves at once, so that their latencies overlap.
+constexpr u32 kStripeLines = 4;
+template <class T> struct Stripe { T line[kStripeLines]; };
+
+// No GPU has a wider warp.
+constexpr u32 kWidestWarp = 64;
+
 // One lane's call. `at` is always a multiple of 8 within the lane's share of a chunk.
 struct Burst {
   const Rank& rank;
@@ -52,49 +59,87 @@ struct Burst {
   METHOD u32 peer(u32 link) const { return link + (link >= rank.rank); }
   METHOD u32 wrap(u32 link) const { return link < rank.link_count ? link : link - rank.link_count; }
 
-  METHOD void send(u8* port, u32 line, Eight data) const {
-    u64 fresh = (u64)flag() << 32;
-    store_pair((u64*)(port + line), {fresh | data.word[0], fresh | data.word[1]});
-  }
+  // A thread's place among those that move data. The first warp minds the links, so it comes last.
+  METHOD u32 member() const { return thread_index() - kWidestWarp + (thread_index() < kWidestWarp ? threads : 0); }
 
-  METHOD u32 offset(u32 chunk, u32 at) const { return chunk * cut.chunk_bytes + share * cut.share_bytes + at; }
+  // Each message has a group of threads, which take its lines in turn.
+  METHOD u32 message() const { return member() >> cut.shift; }
+  METHOD u32 stride() const { return 8 << cut.shift; }
+  METHOD u32 start() const { return member() * 8 & (stride() - 1); }
 
-  // The bytes of the share from `at` on, which may be fewer than none.
-  METHOD int left(u32 chunk, u32 at) const {
+  METHOD u32 offset(u32 chunk) const { return chunk * cut.chunk_bytes + share * cut.share_bytes; }
+
+  // The bytes of the share, which may be fewer than none.
+  METHOD int bytes(u32 chunk) const {
     u32 end = lesser((chunk + 1) * cut.chunk_bytes, cut.total_bytes);
-    return lesser<int>(end - offset(chunk, at), cut.share_bytes - at);
+    return lesser<int>(end - offset(chunk), cut.share_bytes);
   }
 
-  METHOD Eight read(u32 chunk, u32 at, u32 bytes) const {
-    const u8* from = call.input + offset(chunk, at);
-    return bit_cast<Eight>(bytes >= 8 && (u64)from % 8 == 0 ? *(const u64*)from : load_ragged(from, bytes));
-  }
-
-  METHOD void write(u32 chunk, u32 at, u32 bytes, Eight data) const {
-    u8* to = call.output + offset(chunk, at);
-    if (bytes >= 8 && (u64)to % 8 == 0) *(u64*)to = bit_cast<u64>(data);
-    else store_ragged(to, bytes, bit_cast<u64>(data));
+  METHOD void send(u8* line, Eight data) const {
+    u64 fresh = (u64)flag() << 32;
+    store_pair((u64*)line, {fresh | data.word[0], fresh | data.word[1]});
   }
 };
 
-// Every line of `count` messages, each on one of the threads behind the first warp.
-#define FOR_LINES(burst, count, message, at)                                                                 \
-  ROLLED for (u32 item = thread_index() - 32, message, at;                                                   \
-              message = item >> burst.cut.shift, at = (item - (message << burst.cut.shift)) * 8, message < (count); \
-              item += burst.threads - 32)
+// `left` counts the bytes from there to the end of the share.
+DEVICE Eight read(const u8* from, u32 left) {
+  return bit_cast<Eight>(left >= 8 && (u64)from % 8 == 0 ? *(const u64*)from : load_ragged(from, left));
+}
+
+DEVICE void write(u8* to, u32 left, Eight data) {
+  if (left >= 8 && (u64)to % 8 == 0) *(u64*)to = bit_cast<u64>(data);
+  else store_ragged(to, left, bit_cast<u64>(data));
+}
+
+// This thread's stripes in a share of so many `bytes`.
+#define FOR_STRIPES(burst, at, bytes) ROLLED for (int at = burst.start(); at < (bytes); at += kStripeLines * burst.stride())
+
+// The lines of a stripe, which has at least one. Line `i` is `skip` bytes of data behind the first.
+#define FOR_LINES(burst, i, skip, left) \
+  UNROLLED for (u32 i = 0, skip = 0; i < kStripeLines; i++, skip += burst.stride()) if (i > 0 && skip >= (left)) break; else
+
+DEVICE Stripe<Eight> read_stripe(const Burst& burst, const u8* from, u32 left) {
+  Stripe<Eight> data = {};
+  FOR_LINES(burst, i, skip, left) data.line[i] = read(from + skip, left - skip);
+  return data;
+}
+
+DEVICE void write_stripe(const Burst& burst, u8* to, u32 left, const Stripe<Eight>& data) {
+  FOR_LINES(burst, i, skip, left) write(to + skip, left - skip, data.line[i]);
+}
+
+DEVICE void send_stripe(const Burst& burst, u8* first, u32 left, const Stripe<Eight>& data) {
+  FOR_LINES(burst, i, skip, left) burst.send(first + 2 * skip, data.line[i]);
+}
+
+// It reads no line again once it has come, since that may cross the link.
+DEVICE bool poll_stripe(const Burst& burst, u32 link, u32 first, u32 left, Stripe<Eight>& data) {
+  const u8* from = burst.links[link].mine + first;
+  Stripe<Pair> lines = {};
+  for (SpinWait wait(burst.caller);;) {
+    u32 stale = 0;
+    FOR_LINES(burst, i, skip, left) if (burst.stale(lines.line[i])) lines.line[i] = load_pair((const u64*)(from + 2 * skip));
+    FOR_LINES(burst, i, skip, left) stale |= burst.stale(lines.line[i]);
+    if (!stale) break;
+    if (!wait.lasts(burst.peer(link))) return false;
+  }
+  UNROLLED for (u32 i = 0; i < kStripeLines; i++) data.line[i] = Eight::of(lines.line[i]);
+  return true;
+}
 
 DEVICE void push(const Burst& burst) {
   const Outline& outline = burst.cut.outline;
-  FOR_LINES(burst, (u32)outline.pushes.count + outline.keeps, message, at) {
-    bool sends = message < outline.pushes.count;
-    u32 link = burst.wrap(outline.pushes.first + (sends ? message : 0));
-    u32 chunk = !sends ? outline.input_chunk : outline.pushes.by_peer ? burst.peer(link) : 0;
-    int bytes = burst.left(chunk, at);
-    if (bytes <= 0) continue;
-    u8* port = burst.links[link].theirs;
-    Eight data = burst.read(chunk, at, bytes);
-    if (sends) burst.send(port, burst.line(at, false), data);
-    else burst.write(outline.output_chunk, at, bytes, data);
+  u32 message = burst.message();
+  if (message >= (u32)outline.pushes.count + outline.keeps) return;
+  bool sends = message < outline.pushes.count;
+  u32 link = burst.wrap(outline.pushes.first + (sends ? message : 0));
+  u32 chunk = !sends ? outline.input_chunk : outline.pushes.by_peer ? burst.peer(link) : 0;
+  int bytes = burst.bytes(chunk);
+  u8* port = burst.links[link].theirs;
+  FOR_STRIPES(burst, at, bytes) {
+    Stripe<Eight> data = read_stripe(burst, burst.call.input + burst.offset(chunk) + at, bytes - at);
+    if (sends) send_stripe(burst, port + burst.line(at, false), bytes - at, data);
+    else write_stripe(burst, burst.call.output + burst.offset(outline.output_chunk) + at, bytes - at, data);
   }
 }
 
@@ -130,22 +175,40 @@ template <class N> DEVICE Eight narrowed(const typename N::Wide (&sums)[kLineEle
 // The sums of training, over as many ranks as a thread can hold a line of.
 constexpr u32 kSummedRanks = 8;
 
-template <class N> DEVICE Eight sum_of(const Eight (&data)[kSummedRanks], u32 ranks) {
+template <class N, u32 Room> DEVICE Eight sum_of(const Eight (&data)[Room], u32 ranks) {
   float sums[kLineElements<N>];
   begin<N>(sums, data[0]);
-  UNROLLED for (u32 i = 1; i < kSummedRanks; i++) if (i < ranks) fold<N>(sums, data[i], {kF32, kSum, 0});
+  UNROLLED for (u32 i = 1; i < Room; i++) if (i < ranks) fold<N>(sums, data[i], {kF32, kSum, 0});
   return narrowed<N>(sums);
 }
+
+// Runs `body` with `N` naming one of the types of training.
+#define FOR_SUMMED(type, body)                                \
+  if (type == kF32) { using N = Native<u32, float>; body; }   \
+  else if (type == kBf16) { using N = Brain; body; }          \
+  else { using N = Half; body; }
 
 // `result` starts as the rank's own data.
 DEVICE bool sum_line(const Burst& burst, u32 at, Type type, Eight& result) {
   Eight data[kSummedRanks];
   u32 ranks = burst.rank.ranks;
-  bool ok = ranks <= 2   ? poll_sources<2>(burst, 0, at, result, data)
-            : ranks <= 4 ? poll_sources<4>(burst, 0, at, result, data)
-                         : poll_sources<8>(burst, 0, at, result, data);
-  result = type == kF32 ? sum_of<Native<u32, float>>(data, ranks) : type == kBf16 ? sum_of<Brain>(data, ranks) : sum_of<Half>(data, ranks);
+  bool ok = ranks <= 4 ? poll_sources<4>(burst, 0, at, result, data) : poll_sources<8>(burst, 0, at, result, data);
+  FOR_SUMMED(type, result = sum_of<N>(data, ranks))
   return ok;
+}
+
+// A pair has the longest shares and only one line to wait for, so it sums whole stripes. Two terms need no order.
+DEVICE bool sum_pair(const Burst& burst, Type type) {
+  const Outline& outline = burst.cut.outline;
+  int bytes = burst.message() == 0 ? burst.bytes(outline.input_chunk) : 0;
+  FOR_STRIPES(burst, at, bytes) {
+    Stripe<Eight> sums = read_stripe(burst, burst.call.input + burst.offset(outline.input_chunk) + at, bytes - at), theirs;
+    if (!poll_stripe(burst, 0, burst.line(at, false), bytes - at, theirs)) return false;
+    FOR_SUMMED(type, FOR_LINES(burst, i, skip, u32(bytes - at)) sums.line[i] = sum_of<N>({sums.line[i], theirs.line[i]}, 2))
+    if (outline.forwards) send_stripe(burst, burst.links[0].theirs + burst.line(at, true), bytes - at, sums);
+    write_stripe(burst, burst.call.output + burst.offset(outline.output_chunk) + at, bytes - at, sums);
+  }
+  return true;
 }
 
 // Any other reduction takes its sources in batches. Between two, it keeps its `Total` as plain words, so that one loop
@@ -184,33 +247,31 @@ DEVICE bool reduce_line(const Burst& burst, u32 at, Eight& result) {
 // Returns false if the call has failed; it then sends nothing that it could not compute.
 DEVICE bool reduce(const Burst& burst) {
   const Outline& outline = burst.cut.outline;
-  FOR_LINES(burst, outline.reduces, message, at) {
-    int bytes = burst.left(outline.input_chunk, at);
-    if (bytes <= 0) break;
-    Eight result = burst.read(outline.input_chunk, at, bytes);
-    Arithmetic how = arithmetic(burst.call.shape, burst.rank.ranks, kComplete);
-    bool is_sum = how.op == kSum && !how.divisor && (how.type == kF32 || how.type == kBf16 || how.type == kF16);
+  Arithmetic how = arithmetic(burst.call.shape, burst.rank.ranks, kComplete);
+  bool is_sum = how.op == kSum && !how.divisor && (how.type == kF32 || how.type == kBf16 || how.type == kF16);
+  if (is_sum && burst.rank.ranks == 2) return sum_pair(burst, how.type);
+  int bytes = burst.bytes(outline.input_chunk);
+  ROLLED for (int at = burst.member() * 8; at < bytes; at += burst.threads * 8) {
+    Eight result = read(burst.call.input + burst.offset(outline.input_chunk) + at, bytes - at);
     if (!(is_sum && burst.rank.ranks <= kSummedRanks ? sum_line(burst, at, how.type, result) : reduce_line(burst, at, result)))
       return false;
     if (outline.forwards)
       ROLLED for (u32 i = 0; i < burst.rank.link_count; i++)
-        burst.send(burst.links[burst.wrap(burst.rank.rank + i)].theirs, burst.line(at, true), result);
-    burst.write(outline.output_chunk, at, bytes, result);
+        burst.send(burst.links[burst.wrap(burst.rank.rank + i)].theirs + burst.line(at, true), result);
+    write(burst.call.output + burst.offset(outline.output_chunk) + at, bytes - at, result);
   }
   return true;
 }
 
 DEVICE bool pull(const Burst& burst) {
   const Outline& outline = burst.cut.outline;
-  FOR_LINES(burst, outline.pulls.count, message, at) {
-    u32 link = burst.wrap(outline.pulls.first + message), chunk = outline.pulls.by_peer ? burst.peer(link) : 0;
-    int bytes = burst.left(chunk, at);
-    if (bytes <= 0) continue;
-    const u64* address = (const u64*)(burst.links[link].mine + burst.line(at, outline.reduces));
-    Pair line;
-    for (SpinWait wait(burst.caller); line = load_pair(address), burst.stale(line);)
-      if (!wait.lasts(burst.peer(link))) return false;
-    burst.write(chunk, at, bytes, Eight::of(line));
+  if (burst.message() >= outline.pulls.count) return true;
+  u32 link = burst.wrap(outline.pulls.first + burst.message()), chunk = outline.pulls.by_peer ? burst.peer(link) : 0;
+  int bytes = burst.bytes(chunk);
+  FOR_STRIPES(burst, at, bytes) {
+    Stripe<Eight> data;
+    if (!poll_stripe(burst, link, burst.line(at, outline.reduces), bytes - at, data)) return false;
+    write_stripe(burst, burst.call.output + burst.offset(chunk) + at, bytes - at, data);
   }
   return true;
 }
@@ -226,17 +287,17 @@ OUTLINED void wipe(const Link* links, u32 link_count, u32 from, u32 bytes, u32 t
 // burst's. Returns whether this thread's part went well.
 DEVICE bool run_burst(const Burst& burst, bool open, Link& link) {
   bool minds_link = thread_index() < burst.rank.link_count, ok = open;
-  if (ok && thread_index() >= 32) push(burst);
   if (ok && minds_link && (ok = await(burst.caller, link, true, kCells - 1, false))) post(link, {burst.caller.descriptor, {}});
+  if (ok) push(burst);
   // In place, what follows writes what the pushes read.
   block_barrier();
-  if (thread_index() >= 32) {
-    ok = ok && reduce(burst) && pull(burst);
-  } else if (ok && minds_link && (ok = await(burst.caller, link, false, 0, true))) {
+  // The header comes first, since a peer that makes another call may never send the lines.
+  if (ok && minds_link && (ok = await(burst.caller, link, false, 0, true))) {
     consume(link);
     infer_credit(link, link.sent - 1);
     keep_counters(burst.links[thread_index()], link);
   }
+  ok = ok && (!burst.cut.outline.reduces || reduce(burst)) && pull(burst);
 
   if (burst.wipes()) {
     block_barrier();

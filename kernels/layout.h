@@ -94,9 +94,9 @@ struct Task {
   u32 extras;  // a word of the list, or 0
   Wire wire;
   u8 lanes;
-  u8 shift;                      // on the flagged wire, a share has at most 2^shift lines
-  u8 spread_from, spread_lanes;  // its lanes when calls are spread, which in a list is always on slots
-  u8 spare[3];
+  u8 shift;        // as `FlaggedCut::shift`
+  u8 spread_from;  // its first lane when calls are spread, which in a list is always on slots
+  u8 spare[4];
   Cut cut, spread;
 };
 
@@ -155,7 +155,7 @@ struct FlaggedCall {
 // How its chunks are divided among the lanes from `first_lane` on.
 struct FlaggedCut {
   u32 total_bytes, chunk_bytes, share_bytes;
-  u8 shift;  // a share has at most 2^shift lines
+  u8 shift;  // each message has 2^shift threads
   u8 first_lane, lanes, spare;
   Outline outline;
 };

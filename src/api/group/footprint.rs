@@ -1,6 +1,5 @@
 //! The memory that calls touch. Calls whose footprints conflict must not share a launch.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// A call's output, then what it reads.
@@ -25,31 +24,30 @@ impl Footprint {
     }
 }
 
-/// The ends of disjoint ranges, by their starts.
+/// Disjoint ranges, in order.
 #[derive(Default)]
-struct Addresses(BTreeMap<usize, usize>);
+struct Addresses(Vec<Range<usize>>);
 
 impl Addresses {
+    #[inline]
     fn overlaps(&self, range: &Range<usize>) -> bool {
-        self.last_overlap(range).is_some()
+        !range.is_empty() && self.0.get(self.before(range)).is_some_and(|next| next.start < range.end)
     }
 
-    fn insert(&mut self, mut range: Range<usize>) {
-        while let Some(other) = self.last_overlap(&range) {
-            self.0.remove(&other.start);
-            range = range.start.min(other.start)..range.end.max(other.end);
-        }
-        if !range.is_empty() {
-            self.0.insert(range.start, range.end);
-        }
-    }
-
-    fn last_overlap(&self, range: &Range<usize>) -> Option<Range<usize>> {
+    #[inline]
+    fn insert(&mut self, range: Range<usize>) {
         if range.is_empty() {
-            return None;
+            return;
         }
-        let (&start, &end) = self.0.range(..range.end).next_back()?;
-        (range.start < end).then_some(start..end)
+        let first = self.before(&range);
+        let end = first + self.0[first..].partition_point(|other| other.start < range.end);
+        let joined = self.0.drain(first..end).fold(range, |a, b| a.start.min(b.start)..a.end.max(b.end));
+        self.0.insert(first, joined);
+    }
+
+    /// How many lie wholly before `range`.
+    fn before(&self, range: &Range<usize>) -> usize {
+        self.0.partition_point(|other| other.end <= range.start)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::layout::{Calls, Cut, Extras, MAX_LANES, Task};
 use super::list::List;
-use super::{Launcher, Part, flagged, outline, program};
+use super::{Launcher, Part, outline, program};
 use crate::call::Call;
 use crate::call::request::{Request, Scalar};
 use crate::device::gpu::{Gpu, Kernel};
@@ -38,16 +38,18 @@ impl Launcher {
         let place = list.push(&[Calls { rank: self.layout, count: parts.len() as u32, ..Calls::default() }]);
         let mut packed = Packed { place, lanes: 0, has_offer: false };
         let may_offer = may_offer && (2..=MAX_SPREAD).contains(&parts.len());
-        let offer = may_offer.then(|| self.offer(parts, false)).flatten();
+        let offer = may_offer.then(|| self.offer_on_slots(parts)).flatten();
+        let threads = self.gpu.max_threads(Kernel::Collective);
         for (index, part) in parts.iter().enumerate() {
             let plan = self.plan(&part.request.call);
             let mut task = task(&part.request, &plan);
             task.cut = self.cut(list, part.rank, &plan);
+            task.shift = self.flagged_cut(&plan, 0, threads).map_or(0, |cut| cut.shift);
             task.extras = self.extras(list, part, &plan)?;
             packed.lanes = packed.lanes.max(plan.cut.lanes);
             if let Some((lanes, plan)) = offer.as_ref().map(|offer| &offer.spreads[index]) {
                 task.spread = self.cut(list, part.rank, plan);
-                (task.spread_from, task.spread_lanes) = (lanes.start as u8, lanes.len() as u8);
+                task.spread_from = lanes.start as u8;
                 packed.lanes = packed.lanes.max(lanes.end);
             }
             list.push(&[task]);
@@ -122,7 +124,6 @@ fn task(request: &Request, plan: &Plan) -> Task {
         shape: request.call.shape(),
         wire: plan.choice.wire as u8,
         lanes: plan.cut.lanes as u8,
-        shift: flagged::shift(plan),
         cut: cut(plan),
         ..Task::default()
     }

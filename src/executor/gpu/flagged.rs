@@ -1,6 +1,6 @@
 //! The arguments of the flagged kernels, which run the small collectives of one rank.
 
-use super::layout::{FlaggedCall, FlaggedCut, FlaggedLaunch, FlaggedTask, MAX_LANES, Replay};
+use super::layout::{FlaggedCall, FlaggedCut, FlaggedLaunch, FlaggedTask, MAX_LANES, Outline, Replay};
 use super::offer::Offer;
 use super::{Launcher, Part};
 use crate::device::gpu::{Arguments, Kernel};
@@ -12,12 +12,30 @@ const TASK_WORDS: usize = size_of::<FlaggedTask>() / 8;
 /// The most calls that fit in the arguments.
 const MAX_TASKS: usize = (size_of::<Arguments>() / 8 - HEAD_WORDS - MAX_LANES / 4) / TASK_WORDS;
 
-/// A launch of a flagged kernel whose arguments have been written.
+/// The threads that mind links: a warp of any GPU. They move data only if the others are too few.
+const LINK_THREADS: u32 = 64;
+
+/// The launch of a flagged kernel.
+#[derive(Clone, Copy)]
 pub(super) struct Flagged {
     pub kernel: Kernel,
     pub blocks: u32,
     pub threads: u32,
-    pub argument_bytes: usize,
+    /// Of the arguments, behind their head.
+    words: usize,
+    offer: u32,
+}
+
+/// A group's launch, with the words behind the head. Its tasks have no calls yet.
+pub(super) struct FlaggedGroup {
+    launch: Flagged,
+    words: Vec<u64>,
+}
+
+impl Flagged {
+    pub fn argument_bytes(&self) -> usize {
+        8 * (HEAD_WORDS + self.words)
+    }
 }
 
 impl Launcher {
@@ -30,24 +48,52 @@ impl Launcher {
         parts: &[Part],
         counted: bool,
     ) -> Option<Flagged> {
-        if parts.len() > MAX_TASKS {
-            return None;
-        }
         let (head, rest) = words.split_at_mut(HEAD_WORDS);
-        let (tasks, table) = rest.split_at_mut(parts.len() * TASK_WORDS);
-        let tasks: &mut [FlaggedTask] = bytemuck::cast_slice_mut(tasks);
-        for (task, Part { request, .. }) in tasks.iter_mut().zip(parts) {
-            let plan = Some(self.plan(&request.call)).filter(|plan| plan.choice.wire == Wire::Flagged)?;
+        let launch = match parts.len() {
+            1 => self.pack_cuts(rest, parts, Kernel::Flagged)?,
+            2..=MAX_TASKS => self.pack_group(rest, parts)?,
+            _ => return None,
+        };
+        for (task, Part { request, .. }) in tasks_in(rest, parts).0.iter_mut().zip(parts) {
             let (input, output) = (request.input as u64, request.output as u64);
-            let call =
+            task.call =
                 FlaggedCall { input, output, count: request.call.count as u32, shape: request.call.shape() };
-            *task = FlaggedTask { call, cut: self.flagged_cut(&plan, 0), spread: FlaggedCut::default() };
+        }
+        head.copy_from_slice(bytemuck::cast_slice(&[FlaggedLaunch {
+            replay: Replay::default(),
+            rank: self.layout,
+            threads: launch.threads as u16,
+            blocks: launch.blocks as u16,
+            tasks: parts.len() as u16,
+            counted: counted.into(),
+            offer: launch.offer.into(),
+        }]));
+        Some(launch)
+    }
+
+    /// As [`pack_cuts`](Self::pack_cuts), once for each group.
+    fn pack_group(&mut self, words: &mut [u64], parts: &[Part]) -> Option<Flagged> {
+        let group = self.flagged_groups.get(parts).unwrap_or_else(|| {
+            let launch = self.pack_cuts(words, parts, Kernel::FlaggedGroup);
+            let group = launch.map(|launch| FlaggedGroup { launch, words: words[..launch.words].to_vec() });
+            self.flagged_groups.insert(parts, group)
+        })?;
+        words[..group.words.len()].copy_from_slice(&group.words);
+        Some(group.launch)
+    }
+
+    /// Writes all that follows the head, but for the tasks' calls.
+    #[inline]
+    fn pack_cuts(&mut self, words: &mut [u64], parts: &[Part], kernel: Kernel) -> Option<Flagged> {
+        let (max_threads, (tasks, table)) = (self.gpu.max_threads(kernel), tasks_in(words, parts));
+        for (task, part) in tasks.iter_mut().zip(parts) {
+            let plan = self.plan(&part.request.call);
+            *task = FlaggedTask { cut: self.flagged_cut(&plan, 0, max_threads)?, ..FlaggedTask::default() };
         }
         let offer = (parts.len() > 1).then(|| self.offer(parts, true)).flatten();
-        if let Some(Offer { spreads, lane_tasks, .. }) = offer.as_deref() {
+        if let Some(Offer { spreads, lane_tasks, .. }) = &offer {
             for (task, (lanes, plan)) in tasks.iter_mut().zip(spreads) {
-                let plan = Some(plan).filter(|plan| plan.choice.wire == Wire::Flagged)?;
-                task.spread = self.flagged_cut(plan, lanes.start);
+                task.spread = self.flagged_cut(plan, lanes.start, max_threads)?;
             }
             for (entry, tasks) in bytemuck::cast_slice_mut::<_, [u8; 2]>(table).iter_mut().zip(lane_tasks) {
                 *entry = [tasks.start as u8, tasks.end as u8];
@@ -56,42 +102,52 @@ impl Launcher {
 
         let cuts = || tasks.iter().flat_map(|task| [&task.cut, &task.spread]);
         let blocks = cuts().map(|cut| cut.first_lane + cut.lanes).max()?;
-        // A warp for the links, and if possible a thread for each line of each rank.
-        let lines = self.setting.topology.ranks() << cuts().map(|cut| cut.shift).max()?;
-        let kernel = if parts.len() == 1 { Kernel::Flagged } else { Kernel::FlaggedGroup };
-        let threads = self.gpu.max_threads(kernel).min(32 + lines.next_multiple_of(32) as u32);
-        head.copy_from_slice(bytemuck::cast_slice(&[FlaggedLaunch {
-            replay: Replay::default(),
-            rank: self.layout,
-            threads: threads as u16,
+        let movers = cuts().map(|cut| messages(bytemuck::cast(cut.outline)) << cut.shift).max()?;
+        let table_words = offer.as_ref().map_or(0, |_| usize::from(blocks).div_ceil(4));
+        Some(Flagged {
+            kernel,
             blocks: blocks.into(),
-            tasks: parts.len() as u16,
-            counted: counted.into(),
-            offer: offer.as_ref().map_or(0, |offer| offer.hash.into()),
-        }]));
-        let table_words = offer.map_or(0, |_| usize::from(blocks).div_ceil(4));
-        let argument_bytes = 8 * (HEAD_WORDS + parts.len() * TASK_WORDS + table_words);
-        Some(Flagged { kernel, blocks: blocks.into(), threads, argument_bytes })
+            threads: max_threads.min(LINK_THREADS + movers.next_multiple_of(LINK_THREADS)),
+            words: parts.len() * TASK_WORDS + table_words,
+            offer: offer.map_or(0, |offer| offer.hash),
+        })
     }
 
+    /// `None` on another wire. A block has up to so many `threads`, and as far as they go each line gets one.
     #[inline]
-    fn flagged_cut(&self, plan @ Plan { cut, .. }: &Plan, first_lane: usize) -> FlaggedCut {
-        let outline = self.plans.get(plan);
-        FlaggedCut {
+    pub(super) fn flagged_cut(
+        &self,
+        plan @ Plan { cut, .. }: &Plan,
+        first_lane: usize,
+        threads: u32,
+    ) -> Option<FlaggedCut> {
+        if plan.choice.wire != Wire::Flagged {
+            return None;
+        }
+        let outline = [0, 1].map(|word| self.plans.get(plan)[word]);
+        let lines = (cut.share_bytes as u32 / 8).next_power_of_two();
+        Some(FlaggedCut {
             total_bytes: cut.total_bytes as u32,
             chunk_bytes: cut.chunk_bytes as u32,
             share_bytes: cut.share_bytes as u32,
-            shift: shift(plan),
+            shift: lines.min(threads / messages(bytemuck::cast(outline))).ilog2() as u8,
             first_lane: first_lane as u8,
             lanes: cut.lanes as u8,
             spare: 0,
-            outline: [outline[0], outline[1]],
-        }
+            outline,
+        })
     }
 }
 
-/// On the flagged wire, a lane's share has at most two to this power of lines.
+/// The tasks of `parts` at the start of `words`, and the words behind them.
 #[inline]
-pub(super) fn shift(plan: &Plan) -> u8 {
-    (plan.cut.share_bytes / 8).next_power_of_two().trailing_zeros() as u8
+fn tasks_in<'a>(words: &'a mut [u64], parts: &[Part]) -> (&'a mut [FlaggedTask], &'a mut [u64]) {
+    let (tasks, rest) = words.split_at_mut(parts.len() * TASK_WORDS);
+    (bytemuck::cast_slice_mut(tasks), rest)
+}
+
+/// The most messages that a block moves side by side. A copy to the rank's own output counts as one.
+#[inline]
+fn messages(Outline { pushes, pulls, keeps, .. }: Outline) -> u32 {
+    (pushes.count + keeps).max(pulls.count).max(1).into()
 }

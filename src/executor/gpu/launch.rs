@@ -59,7 +59,7 @@ fn launch_with<L: DerefMut<Target = Launcher>>(
     };
     let (kernel, blocks, threads, sealed);
     if let Some(launch) = flagged {
-        sealed = Sealed { argument_bytes: launch.argument_bytes, memory: None };
+        sealed = Sealed { argument_bytes: launch.argument_bytes(), memory: None };
         (kernel, blocks, threads) = (launch.kernel, launch.blocks, launch.threads);
     } else {
         (kernel, blocks) = (Kernel::Collective, fill(list, ranks, calls, transfers)? as u32);

@@ -81,8 +81,7 @@ layouts! {
         lanes: u8,
         shift: u8,
         spread_from: u8,
-        spread_lanes: u8,
-        spare: [u8; 3],
+        spare: [u8; 4],
         cut: Cut,
         spread: Cut,
     }

@@ -9,6 +9,7 @@ mod launch;
 mod layout;
 mod links;
 mod list;
+mod memo;
 mod offer;
 mod order;
 mod outline;
@@ -21,13 +22,15 @@ mod windows;
 
 use std::sync::Arc;
 
+use self::flagged::FlaggedGroup;
 pub(crate) use self::launch::launch;
 use self::layout::{Link, STATE_BYTES};
 pub(crate) use self::layout::{MAX_LANES, MAX_LINKS};
 pub(crate) use self::links::Inboxes;
 use self::links::Links;
 use self::list::List;
-use self::offer::Offers;
+use self::memo::Memo;
+use self::offer::Offer;
 use self::order::{Opening, Order};
 pub(crate) use self::part::{Part, Target};
 use self::suspend::Offloaded;
@@ -64,7 +67,8 @@ pub(crate) struct Launcher {
     /// The waits of data that [`is_idle`](Self::is_idle) has found unsent.
     reported: Reported,
     plans: Plans<Vec<u64>>,
-    offers: Offers,
+    offers: Memo<Offer>,
+    flagged_groups: Memo<FlaggedGroup>,
     windows: Windows,
     /// Whether the log has said that peers could not reach its buffers.
     has_declined: bool,
@@ -137,7 +141,8 @@ impl Launcher {
             has_declined: false,
             offloaded: None,
             plans: Plans::new(),
-            offers: Offers::default(),
+            offers: Memo::new(),
+            flagged_groups: Memo::new(),
             list: Some(List::new()),
             setting,
             gpu,

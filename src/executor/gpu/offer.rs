@@ -1,19 +1,13 @@
-//! A rank's offer to spread the calls of a group. Programs make the same groups again and again, so offers are kept.
+//! A rank's offer to spread the calls of a group.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
 use super::calls::compiler;
 use super::{Launcher, Part};
 use crate::algorithms::{self, Alone};
-use crate::call::Call;
 use crate::executor::plan::Plan;
-
-/// The most calls, in all groups together, whose offers are kept.
-const KEPT_CALLS: usize = 8192;
 
 /// How the calls of one group run side by side.
 pub(super) struct Offer {
@@ -25,51 +19,33 @@ pub(super) struct Offer {
     pub hash: u32,
 }
 
-/// A call, and how many calls ago the rank made it with the same buffers.
-type Key = (Call, usize);
-
-#[derive(Default)]
-pub(super) struct Offers {
-    /// Those on slots, and those on the better wire. `None` for calls that had better run one after the other.
-    known: [FxHashMap<Vec<Key>, Option<Arc<Offer>>>; 2],
-    kept_calls: usize,
-    /// Room for a look-up.
-    keys: Vec<Key>,
-}
-
 impl Launcher {
-    /// The offer for `parts`, if spreading them pays. All are on slots, or if they `may_flag` perhaps all flagged.
-    pub(super) fn offer(&mut self, parts: &[Part], may_flag: bool) -> Option<Arc<Offer>> {
-        let Offers { known, keys, .. } = &mut self.offers;
-        keys.clear();
-        keys.extend(parts.iter().map(|part| (part.request.call, part.repeats)));
-        if let Some(offer) = known[usize::from(may_flag)].get(keys) {
-            return offer.clone();
-        }
-        let keys = keys.clone();
-        let offer = self.work_out(&keys, may_flag).map(Arc::new);
-        if self.offers.kept_calls > KEPT_CALLS {
-            self.offers = Offers::default();
-        }
-        self.offers.kept_calls += keys.len();
-        self.offers.known[usize::from(may_flag)].insert(keys, offer.clone());
-        offer
+    /// The offer for `parts` in a list, if spreading them pays.
+    pub(super) fn offer_on_slots(&mut self, parts: &[Part]) -> Option<Arc<Offer>> {
+        self.offers.get(parts).unwrap_or_else(|| {
+            let offer = self.offer(parts, false);
+            self.offers.insert(parts, offer)
+        })
     }
 
-    fn work_out(&mut self, keys: &[Key], may_flag: bool) -> Option<Offer> {
-        let alone = |&(call, _): &Key| {
+    /// Works the offer out. All calls are on slots, or if they `may_flag` perhaps all flagged.
+    pub(super) fn offer(&mut self, parts: &[Part], may_flag: bool) -> Option<Offer> {
+        let alone = |part: &Part| {
+            let call = part.request.call;
             let Plan { choice, cut, .. } = self.plan(&call);
             Alone { call, choice, lanes: cut.lanes }
         };
-        let (calls, sizing): (Vec<_>, _) = (keys.iter().map(alone).collect(), self.setting.sizing);
+        let (calls, sizing): (Vec<_>, _) = (parts.iter().map(alone).collect(), self.setting.sizing);
         let room = if may_flag { sizing.flagged_bytes() } else { 0 };
         let places = algorithms::spread(&self.setting.topology, &calls, sizing.lanes, room)?;
 
         // Calls with one output may run side by side only if they give the same bytes, so only if they repeat each
         // other on every rank. The hash covers that too.
         let mut hasher = DefaultHasher::new();
-        let (mut spreads, mut lane_tasks) = (Vec::new(), vec![keys.len()..keys.len(); sizing.lanes]);
-        for (index, ((call, repeats), (lanes, choice))) in keys.iter().zip(places).enumerate() {
+        let (mut spreads, mut lane_tasks) = (Vec::new(), vec![parts.len()..parts.len(); sizing.lanes]);
+        for (index, (Part { request, repeats, .. }, (lanes, choice))) in parts.iter().zip(places).enumerate()
+        {
+            let call = &request.call;
             (call.descriptor(0), repeats, &lanes, choice).hash(&mut hasher);
             let compile = compiler(&self.setting, &self.gpu, &self.peers);
             let plan =

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Launcher;
+use super::memo::Memo;
 use crate::algorithms::Mapping;
 use crate::call::request::Request;
 use crate::device::gpu::{Gpu, Memory};
@@ -54,7 +55,7 @@ impl Launcher {
     /// the same place among its calls.
     pub fn add_window(&mut self, window: Window, mapping: Mapping) -> u64 {
         self.plans.remap(self.setting.topology.clone().with_mapping(mapping));
-        self.offers = Default::default();
+        (self.offers, self.flagged_groups) = (Memo::new(), Memo::new());
         self.windows.registered += 1;
         self.windows.open.insert(self.windows.registered, window);
         self.windows.registered
