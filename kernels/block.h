@@ -21,7 +21,7 @@ struct Job {
   const Program* program;
   const Extras* extras;
   u32 share;  // which share of every chunk is this block's
-  u32 shape, mapped;
+  u32 shape, mapped, spreads;
 };
 
 // One lane of one route.

@@ -28,10 +28,10 @@ DEVICE const Task* tasks_of(const Block& block) { return (const Task*)(&calls_of
 DEVICE bool run_flagged(Block& block, const Task& task, u64 calls, u32 turn) {
   const Outline& outline = *(const Outline*)(block.words + task.cut.program);
   FlaggedCall call = {task.input, task.output, (u32)task.count, task.shape};
-  FlaggedCut cut = {(u32)task.total_bytes, (u32)task.cut.chunk_bytes, (u32)task.cut.share_bytes, task.shift, 0, task.lanes, 0, outline};
+  FlaggedCut cut = {(u32)task.total_bytes, (u32)task.cut.chunk_bytes, (u32)task.cut.share_bytes, task.shift, 0, task.lanes, task.messages, outline};
   Burst burst = {block.rank, call, cut, block.links, block.lane, kThreads, caller_of(block.rank, task, calls), turn};
   Link link = block.links[thread_index() % 32];
-  return together<0>(block, run_burst(burst, true, link));
+  return together<0>(block, run_burst(burst, true, false, link));
 }
 
 // Returns false if the call has failed. A spread call may turn out to have been begun in vain.
@@ -40,7 +40,7 @@ DEVICE bool run_task(Block& block, u32 index, bool spreads) {
     const Task& task = tasks_of(block)[index];
     const Cut& cut = spreads ? task.spread : has_declined ? ((const Extras*)(block.words + task.extras))->fallback : task.cut;
     bool mapped = !spreads && !has_declined && task.wire == kMapped;
-    begin_job(block, task, cut, block.lane - (spreads ? task.spread_from : 0), mapped, block.calls + index);
+    begin_job(block, task, cut, block.lane - (spreads ? task.spread_from : 0), mapped, spreads, block.calls + index);
     if (!run_job(block)) return false;
     bool is_done = !block.declined || spreads;
     block_barrier();

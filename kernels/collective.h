@@ -26,7 +26,7 @@ DEVICE void settle_offer(Block& block) {
 }
 
 // Makes `task` the block's job, after a barrier behind the last one. Ends with a barrier.
-DEVICE void begin_job(Block& block, const Task& task, const Cut& cut, u32 share, bool mapped, u64 calls) {
+DEVICE void begin_job(Block& block, const Task& task, const Cut& cut, u32 share, bool mapped, bool spreads, u64 calls) {
   FOR_MY_POSTS(i) block.round.posted[i] = block.links[i].sent;
   FOR_MY_LINKS(i) block.round.sent_before[i] = block.links[i].sent;
   if (thread_index() == 0) block.caller = caller_of(block.rank, task, calls), block.declined = 0;
@@ -34,7 +34,7 @@ DEVICE void begin_job(Block& block, const Task& task, const Cut& cut, u32 share,
     const Extras* extras = (const Extras*)(block.words + task.extras);
     const Program* program = (const Program*)(block.words + cut.program);
     Cut copy = {cut.chunk_bytes, cut.share_bytes, cut.slice_bytes, 0};
-    block.job = {task.input, task.output, nullptr, 0, task.total_bytes, copy, program, extras, share, task.shape, mapped};
+    block.job = {task.input, task.output, nullptr, 0, task.total_bytes, copy, program, extras, share, task.shape, mapped, spreads};
     if (task.extras) {
       block.job.bias = extras->bias;
       block.job.scalar = extras->scalar_is_address ? load_element((const u8*)extras->scalar, Type(task.shape >> 4 & 15)) : extras->scalar;

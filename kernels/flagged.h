@@ -7,13 +7,15 @@
 // call before, so the next call's lines are free without any credit.
 #pragma once
 #include "average.h"
-#include "link.h"
+#include "offer.h"
 
 // The data of a line.
 struct Eight {
   u32 word[2];
 
   DEVICE Eight of(Pair line) { return {{(u32)line.first, (u32)line.second}}; }
+  DEVICE Eight of(u64 bits) { return {{(u32)bits, (u32)(bits >> 32)}}; }
+  METHOD u64 bits() const { return (u64)word[1] << 32 | word[0]; }
   template <class N> METHOD typename N::Wide element(u32 index) const { return extract<N>(word, index); }
 };
 
@@ -27,9 +29,10 @@ OUTLINED void store_ragged(u8* at, u32 bytes, u64 word) {
   UNROLLED for (u32 i = 0; i < 8; i++) if (i < bytes) at[i] = word >> 8 * i;
 }
 
-// The lines of one message that a thread moves at once, so that their latencies overlap.
-constexpr u32 kStripeLines = 4;
-template <class T> struct Stripe { T line[kStripeLines]; };
+// The lines of one message that a thread moves at once, so that their latencies overlap. If there is a thread for each
+// line, the `Depth` is 1.
+template <u32 Depth> struct Stripe { Eight line[Depth]; };
+constexpr u32 kDeepStripe = 4;
 
 // No GPU has a wider warp.
 constexpr u32 kWidestWarp = 64;
@@ -66,6 +69,8 @@ struct Burst {
   METHOD u32 message() const { return member() >> cut.shift; }
   METHOD u32 stride() const { return 8 << cut.shift; }
   METHOD u32 start() const { return member() * 8 & (stride() - 1); }
+  METHOD bool moves() const { return message() < cut.messages; }
+  METHOD bool is_deep() const { return cut.share_bytes > stride(); }
 
   METHOD u32 offset(u32 chunk) const { return chunk * cut.chunk_bytes + share * cut.share_bytes; }
 
@@ -75,59 +80,61 @@ struct Burst {
     return lesser<int>(end - offset(chunk), cut.share_bytes);
   }
 
-  METHOD void send(u8* line, Eight data) const {
-    u64 fresh = (u64)flag() << 32;
-    store_pair((u64*)line, {fresh | data.word[0], fresh | data.word[1]});
-  }
+  METHOD Pair flagged(Eight data) const { return {(u64)flag() << 32 | data.word[0], (u64)flag() << 32 | data.word[1]}; }
+  METHOD void send(u8* line, Eight data) const { store_pair((u64*)line, flagged(data)); }
 };
 
-// `left` counts the bytes from there to the end of the share.
-DEVICE Eight read(const u8* from, u32 left) {
-  return bit_cast<Eight>(left >= 8 && (u64)from % 8 == 0 ? *(const u64*)from : load_ragged(from, left));
-}
-
-DEVICE void write(u8* to, u32 left, Eight data) {
-  if (left >= 8 && (u64)to % 8 == 0) *(u64*)to = bit_cast<u64>(data);
-  else store_ragged(to, left, bit_cast<u64>(data));
-}
-
 // This thread's stripes in a share of so many `bytes`.
-#define FOR_STRIPES(burst, at, bytes) ROLLED for (int at = burst.start(); at < (bytes); at += kStripeLines * burst.stride())
+#define FOR_STRIPES(at, bytes) ROLLED for (int at = burst.start(); at < (bytes); at = Depth > 1 ? at + Depth * burst.stride() : (bytes))
 
-// The lines of a stripe, which has at least one. Line `i` is `skip` bytes of data behind the first.
-#define FOR_LINES(burst, i, skip, left) \
-  UNROLLED for (u32 i = 0, skip = 0; i < kStripeLines; i++, skip += burst.stride()) if (i > 0 && skip >= (left)) break; else
+// The lines of a stripe. Line `i` is `skip` bytes of data behind the first, and exists if that is less than what is `left`
+// of the share. The first always does.
+#define FOR_LINES(i, skip) UNROLLED for (u32 i = 0, skip = 0; i < Depth; i++, skip += burst.stride())
 
-DEVICE Stripe<Eight> read_stripe(const Burst& burst, const u8* from, u32 left) {
-  Stripe<Eight> data = {};
-  FOR_LINES(burst, i, skip, left) data.line[i] = read(from + skip, left - skip);
+// Whether the stripe's lines are all aligned and whole.
+template <u32 Depth> DEVICE bool is_tidy(const Burst& burst, const u8* at, u32 left) {
+  return (u64)at % 8 == 0 && (Depth > 1 ? (left - 1 & burst.stride() - 1) >= 7 : left >= 8);
+}
+
+template <u32 Depth> DEVICE Stripe<Depth> read(const Burst& burst, const u8* from, u32 left) {
+  u64 bits[Depth];
+  // Past the end it repeats the first line. Behind a branch, each load would wait for the one before it.
+  if (is_tidy<Depth>(burst, from, left)) FOR_LINES(i, skip) bits[i] = *(const u64*)(from + (skip < left ? skip : 0));
+  else FOR_LINES(i, skip) bits[i] = i == 0 || skip < left ? load_ragged(from + skip, left - skip) : 0;
+  Stripe<Depth> data;
+  FOR_LINES(i, skip) data.line[i] = Eight::of(bits[i]);
   return data;
 }
 
-DEVICE void write_stripe(const Burst& burst, u8* to, u32 left, const Stripe<Eight>& data) {
-  FOR_LINES(burst, i, skip, left) write(to + skip, left - skip, data.line[i]);
+template <u32 Depth> DEVICE void write(const Burst& burst, u8* to, u32 left, const Stripe<Depth>& data) {
+  if (is_tidy<Depth>(burst, to, left)) {
+    FOR_LINES(i, skip) if (i == 0 || skip < left) *(u64*)(to + skip) = data.line[i].bits();
+  } else {
+    FOR_LINES(i, skip) if (i == 0 || skip < left) store_ragged(to + skip, left - skip, data.line[i].bits());
+  }
 }
 
-DEVICE void send_stripe(const Burst& burst, u8* first, u32 left, const Stripe<Eight>& data) {
-  FOR_LINES(burst, i, skip, left) burst.send(first + 2 * skip, data.line[i]);
+template <u32 Depth> DEVICE void send(const Burst& burst, u8* first, u32 left, const Stripe<Depth>& data) {
+  FOR_LINES(i, skip) if (i == 0 || skip < left) burst.send(first + 2 * skip, data.line[i]);
 }
 
 // It reads no line again once it has come, since that may cross the link.
-DEVICE bool poll_stripe(const Burst& burst, u32 link, u32 first, u32 left, Stripe<Eight>& data) {
+template <u32 Depth> DEVICE bool poll(const Burst& burst, u32 link, u32 first, u32 left, Stripe<Depth>& data) {
   const u8* from = burst.links[link].mine + first;
-  Stripe<Pair> lines = {};
+  Pair lines[Depth];
+  FOR_LINES(i, skip) lines[i] = i == 0 || skip < left ? Pair{} : burst.flagged({});
   for (SpinWait wait(burst.caller);;) {
     u32 stale = 0;
-    FOR_LINES(burst, i, skip, left) if (burst.stale(lines.line[i])) lines.line[i] = load_pair((const u64*)(from + 2 * skip));
-    FOR_LINES(burst, i, skip, left) stale |= burst.stale(lines.line[i]);
+    FOR_LINES(i, skip) if (Depth == 1 || burst.stale(lines[i])) lines[i] = load_pair((const u64*)(from + 2 * skip));
+    FOR_LINES(i, skip) stale |= burst.stale(lines[i]);
     if (!stale) break;
     if (!wait.lasts(burst.peer(link))) return false;
   }
-  UNROLLED for (u32 i = 0; i < kStripeLines; i++) data.line[i] = Eight::of(lines.line[i]);
+  FOR_LINES(i, skip) data.line[i] = Eight::of(lines[i]);
   return true;
 }
 
-DEVICE void push(const Burst& burst) {
+template <u32 Depth> DEVICE void push(const Burst& burst) {
   const Outline& outline = burst.cut.outline;
   u32 message = burst.message();
   if (message >= (u32)outline.pushes.count + outline.keeps) return;
@@ -135,11 +142,11 @@ DEVICE void push(const Burst& burst) {
   u32 link = burst.wrap(outline.pushes.first + (sends ? message : 0));
   u32 chunk = !sends ? outline.input_chunk : outline.pushes.by_peer ? burst.peer(link) : 0;
   int bytes = burst.bytes(chunk);
-  u8* port = burst.links[link].theirs;
-  FOR_STRIPES(burst, at, bytes) {
-    Stripe<Eight> data = read_stripe(burst, burst.call.input + burst.offset(chunk) + at, bytes - at);
-    if (sends) send_stripe(burst, port + burst.line(at, false), bytes - at, data);
-    else write_stripe(burst, burst.call.output + burst.offset(outline.output_chunk) + at, bytes - at, data);
+  FOR_STRIPES(at, bytes) {
+    u8* port = burst.links[link].theirs;
+    Stripe<Depth> data = read<Depth>(burst, burst.call.input + (burst.offset(chunk) + at), bytes - at);
+    if (sends) send(burst, port + burst.line(at, false), bytes - at, data);
+    else write(burst, burst.call.output + (burst.offset(outline.output_chunk) + at), bytes - at, data);
   }
 }
 
@@ -198,15 +205,15 @@ DEVICE bool sum_line(const Burst& burst, u32 at, Type type, Eight& result) {
 }
 
 // A pair has the longest shares and only one line to wait for, so it sums whole stripes. Two terms need no order.
-DEVICE bool sum_pair(const Burst& burst, Type type) {
+template <u32 Depth> DEVICE bool sum_pair(const Burst& burst, Type type) {
   const Outline& outline = burst.cut.outline;
   int bytes = burst.message() == 0 ? burst.bytes(outline.input_chunk) : 0;
-  FOR_STRIPES(burst, at, bytes) {
-    Stripe<Eight> sums = read_stripe(burst, burst.call.input + burst.offset(outline.input_chunk) + at, bytes - at), theirs;
-    if (!poll_stripe(burst, 0, burst.line(at, false), bytes - at, theirs)) return false;
-    FOR_SUMMED(type, FOR_LINES(burst, i, skip, u32(bytes - at)) sums.line[i] = sum_of<N>({sums.line[i], theirs.line[i]}, 2))
-    if (outline.forwards) send_stripe(burst, burst.links[0].theirs + burst.line(at, true), bytes - at, sums);
-    write_stripe(burst, burst.call.output + burst.offset(outline.output_chunk) + at, bytes - at, sums);
+  FOR_STRIPES(at, bytes) {
+    Stripe<Depth> sums = read<Depth>(burst, burst.call.input + (burst.offset(outline.input_chunk) + at), bytes - at), theirs;
+    if (!poll(burst, 0, burst.line(at, false), bytes - at, theirs)) return false;
+    FOR_SUMMED(type, FOR_LINES(i, skip) sums.line[i] = sum_of<N>({sums.line[i], theirs.line[i]}, 2))
+    if (outline.forwards) send(burst, burst.links[0].theirs + burst.line(at, true), bytes - at, sums);
+    write(burst, burst.call.output + (burst.offset(outline.output_chunk) + at), bytes - at, sums);
   }
   return true;
 }
@@ -249,29 +256,29 @@ DEVICE bool reduce(const Burst& burst) {
   const Outline& outline = burst.cut.outline;
   Arithmetic how = arithmetic(burst.call.shape, burst.rank.ranks, kComplete);
   bool is_sum = how.op == kSum && !how.divisor && (how.type == kF32 || how.type == kBf16 || how.type == kF16);
-  if (is_sum && burst.rank.ranks == 2) return sum_pair(burst, how.type);
+  if (is_sum && burst.rank.ranks == 2) return burst.is_deep() ? sum_pair<kDeepStripe>(burst, how.type) : sum_pair<1>(burst, how.type);
   int bytes = burst.bytes(outline.input_chunk);
-  ROLLED for (int at = burst.member() * 8; at < bytes; at += burst.threads * 8) {
-    Eight result = read(burst.call.input + burst.offset(outline.input_chunk) + at, bytes - at);
+  ROLLED for (int at = burst.member() * 8; at < bytes; at += burst.cut.messages * burst.stride()) {
+    Eight result = read<1>(burst, burst.call.input + (burst.offset(outline.input_chunk) + at), bytes - at).line[0];
     if (!(is_sum && burst.rank.ranks <= kSummedRanks ? sum_line(burst, at, how.type, result) : reduce_line(burst, at, result)))
       return false;
     if (outline.forwards)
       ROLLED for (u32 i = 0; i < burst.rank.link_count; i++)
         burst.send(burst.links[burst.wrap(burst.rank.rank + i)].theirs + burst.line(at, true), result);
-    write(burst.call.output + burst.offset(outline.output_chunk) + at, bytes - at, result);
+    write<1>(burst, burst.call.output + (burst.offset(outline.output_chunk) + at), bytes - at, {result});
   }
   return true;
 }
 
-DEVICE bool pull(const Burst& burst) {
+template <u32 Depth> DEVICE bool pull(const Burst& burst) {
   const Outline& outline = burst.cut.outline;
   if (burst.message() >= outline.pulls.count) return true;
   u32 link = burst.wrap(outline.pulls.first + burst.message()), chunk = outline.pulls.by_peer ? burst.peer(link) : 0;
   int bytes = burst.bytes(chunk);
-  FOR_STRIPES(burst, at, bytes) {
-    Stripe<Eight> data;
-    if (!poll_stripe(burst, link, burst.line(at, outline.reduces), bytes - at, data)) return false;
-    write_stripe(burst, burst.call.output + burst.offset(chunk) + at, bytes - at, data);
+  FOR_STRIPES(at, bytes) {
+    Stripe<Depth> data;
+    if (!poll(burst, link, burst.line(at, outline.reduces), bytes - at, data)) return false;
+    write(burst, burst.call.output + (burst.offset(chunk) + at), bytes - at, data);
   }
   return true;
 }
@@ -285,19 +292,21 @@ OUTLINED void wipe(const Link* links, u32 link_count, u32 from, u32 bytes, u32 t
 
 // Runs the call if the rank is `open`. Each of the first threads minds a `link`, and also leaves its counters in the
 // burst's. Returns whether this thread's part went well.
-DEVICE bool run_burst(const Burst& burst, bool open, Link& link) {
+DEVICE bool run_burst(const Burst& burst, bool open, bool spreads, Link& link) {
   bool minds_link = thread_index() < burst.rank.link_count, ok = open;
-  if (ok && minds_link && (ok = await(burst.caller, link, true, kCells - 1, false))) post(link, {burst.caller.descriptor, {}});
-  if (ok) push(burst);
+  if (ok && minds_link && (ok = await(burst.caller, link, true, kCells - 1, false)))
+    post(link, {burst.caller.descriptor, {0, spreads ? kSpreads : 0}});
+  if (ok && burst.moves()) burst.is_deep() ? push<kDeepStripe>(burst) : push<1>(burst);
   // In place, what follows writes what the pushes read.
   block_barrier();
   // The header comes first, since a peer that makes another call may never send the lines.
-  if (ok && minds_link && (ok = await(burst.caller, link, false, 0, true))) {
+  if (ok && minds_link && (ok = await<false>(burst.caller, link, false, 0, true))) {
     consume(link);
     infer_credit(link, link.sent - 1);
     keep_counters(burst.links[thread_index()], link);
   }
-  ok = ok && (!burst.cut.outline.reduces || reduce(burst)) && pull(burst);
+  if (ok && burst.moves())
+    ok = (!burst.cut.outline.reduces || reduce(burst)) && (burst.is_deep() ? pull<kDeepStripe>(burst) : pull<1>(burst));
 
   if (burst.wipes()) {
     block_barrier();

@@ -17,7 +17,7 @@ struct Lane {
 };
 
 // In a replay, and if all threads must `agree` on whether the rank is open, it ends with a barrier.
-DEVICE Lane open_lane(Votes& votes, const FlaggedLaunch& launch, bool agree) {
+DEVICE Lane open_lane(Votes& votes, const FlaggedLaunch& launch, bool agree, u64 abort) {
   const Rank& rank = launch.rank;
   Link *links = rank.links + block_index() * rank.link_count, link = {};
   if (thread_index() < rank.link_count) link = links[thread_index()];
@@ -25,7 +25,7 @@ DEVICE Lane open_lane(Votes& votes, const FlaggedLaunch& launch, bool agree) {
   // Before the branch, so that all three loads share one trip to memory.
   bool is_closed = load_relaxed(&rank.state->closed);
   if (agree || launch.replay.state) {
-    if (thread_index() == 0) votes = {check_closed(rank.state, launch.replay, abort_of(launch.replay))};
+    if (thread_index() == 0) votes = {check_closed(rank.state, launch.replay, abort)};
     block_barrier();
     is_closed = votes.was_closed;
   }
@@ -44,9 +44,9 @@ DEVICE void close_lane(const FlaggedLaunch& launch, const Lane& lane, u32 bursts
 DEVICE void run_flagged(Votes& votes, const Arguments& arguments) {
   struct Used { FlaggedLaunch launch; FlaggedCall call; FlaggedCut cut; };
   const auto [launch, call, cut] = leading<Used>(arguments);
-  Lane lane = open_lane(votes, launch, false);
+  Lane lane = open_lane(votes, launch, false, thread_index() == 0 ? abort_of(launch.replay) : 0);
   Caller caller = caller_of(launch.rank, call, lane.calls);
-  run_burst({launch.rank, call, cut, lane.links, block_index(), launch.threads, caller, (u32)lane.flagged}, lane.is_open, lane.link);
+  run_burst({launch.rank, call, cut, lane.links, block_index(), launch.threads, caller, (u32)lane.flagged}, lane.is_open, false, lane.link);
   close_lane(launch, lane, 1);
 }
 
@@ -69,7 +69,6 @@ DEVICE bool agree_to_spread(Votes& votes, const FlaggedLaunch& launch, const Lan
   }
   block_barrier();
   if (offer.lane == 0 && thread_index() == 0 && !votes.offer_has_failed) give_verdict(launch.rank.state, offer, !votes.has_declined);
-  if (offer.lane == 0 && minds_link) publish(lane.link);
   return !votes.has_declined;
 }
 
@@ -82,10 +81,14 @@ DEVICE void prefetch_input(const FlaggedLaunch& launch, FlaggedCall call, Flagge
 
 DEVICE void run_flagged_group(Votes& votes, const Arguments& arguments) {
   const FlaggedLaunch launch = leading<FlaggedLaunch>(arguments);
+  u64 abort = thread_index() == 0 ? abort_of(launch.replay) : 0;
   u32 own_tasks = launch.offer ? argument_at<u64>(arguments, task_at(launch.tasks) + block_index() / 4) >> block_index() % 4 * 16 : 0;
-  Lane lane = open_lane(votes, launch, true);
   u32 first = own_tasks & 0xff, end = own_tasks >> 8 & 0xff;
-  if (lane.is_open && first < end) prefetch_input(launch, call_of(arguments, first), cut_of(arguments, first, true));
+  // The first read of an argument is slow, so these come while the abort word is on its way.
+  FlaggedCall first_call = call_of(arguments, first < end ? first : 0);
+  FlaggedCut first_cut = cut_of(arguments, first < end ? first : 0, true);
+  Lane lane = open_lane(votes, launch, true, abort);
+  if (lane.is_open && first < end) prefetch_input(launch, first_call, first_cut);
   bool spreads = lane.is_open && launch.offer && agree_to_spread(votes, launch, lane, call_of(arguments, 0));
   if (votes.offer_has_failed) lane.is_open = false;
   if (!spreads) first = 0, end = lane.is_open ? launch.tasks : 0;
@@ -104,7 +107,7 @@ DEVICE void run_flagged_group(Votes& votes, const Arguments& arguments) {
       if (votes.call_has_failed) break;
     }
     Caller caller = caller_of(launch.rank, call, lane.calls + index);
-    ok = run_burst({launch.rank, call, cut, lane.links, share, launch.threads, caller, (u32)lane.flagged + bursts++}, true, lane.link);
+    ok = run_burst({launch.rank, call, cut, lane.links, share, launch.threads, caller, (u32)lane.flagged + bursts++}, true, spreads, lane.link);
   }
   close_lane(launch, lane, bursts);
 }

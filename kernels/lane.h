@@ -3,6 +3,7 @@
 // A few threads wait on the links, then all move data, and then a few post. Barriers stand between these.
 #pragma once
 #include "block.h"
+#include "offer.h"
 #include "quantised.h"
 
 // The bytes at `offset` in every chunk.
@@ -105,7 +106,8 @@ DEVICE void close_fifos(Block& block, Round round, Slice slice, bool is_publishe
   FOR_MY_POSTS(i) {
     u32 duties = round.duties(i);
     if (duties & kPublish && !is_published) publish(block.links[i]);
-    if (duties & kPost) write_header(block.links[i], block.round.posted[i]++, {block.caller.descriptor, {(duties >> 16) * slice.stride(duties, block.job), 0}});
+    Pair extra = {(duties >> 16) * slice.stride(duties, block.job), block.job.spreads ? kSpreads : 0};
+    if (duties & kPost) write_header(block.links[i], block.round.posted[i]++, {block.caller.descriptor, extra});
   }
   FOR_MY_LINKS(i) {
     u32 duties = round.duties(i);

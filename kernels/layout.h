@@ -94,9 +94,9 @@ struct Task {
   u32 extras;  // a word of the list, or 0
   Wire wire;
   u8 lanes;
-  u8 shift;        // as `FlaggedCut::shift`
-  u8 spread_from;  // its first lane when calls are spread, which in a list is always on slots
-  u8 spare[4];
+  u8 shift, messages;  // as in a `FlaggedCut`
+  u8 spread_from;      // its first lane when calls are spread, which in a list is always on slots
+  u8 spare[3];
   Cut cut, spread;
 };
 
@@ -156,7 +156,8 @@ struct FlaggedCall {
 struct FlaggedCut {
   u32 total_bytes, chunk_bytes, share_bytes;
   u8 shift;  // each message has 2^shift threads
-  u8 first_lane, lanes, spare;
+  u8 first_lane, lanes;
+  u8 messages;  // the most that a block moves side by side
   Outline outline;
 };
 

@@ -121,7 +121,7 @@ class SpinWait {
 // The four words that head a message.
 struct Header {
   Pair descriptor;
-  Pair extra;  // the length for a network's proxy; addresses on the mapped wire
+  Pair extra;  // the length for a network's proxy, and `kSpreads`; addresses on the mapped wire
 };
 
 DEVICE u64* cell(u8* port, u64 message) { return (u64*)(port + kCellsAt + (u32)message % kCells * kCellBytes); }
@@ -166,11 +166,11 @@ DEVICE bool untag(Pair& words, u64 message) {
   return fresh;
 }
 
-// Reads a message's descriptor, if it is there. After that, so are its slot and all earlier ones.
-DEVICE bool arrived(const Link& link, u64 message, Pair& descriptor) {
-  descriptor = poll_pair(cell(link.mine, message));
+// Reads a message's descriptor, if it is there. If it `Acquires`, so are its slot and all earlier ones after that.
+template <bool Acquires = true> DEVICE bool arrived(const Link& link, u64 message, Pair& descriptor) {
+  descriptor = Acquires ? poll_pair(cell(link.mine, message)) : load_pair(cell(link.mine, message));
   if (!untag(descriptor, message)) return false;
-  acquire_polled();
+  if (Acquires) acquire_polled();
   return true;
 }
 
@@ -209,12 +209,13 @@ DEVICE bool agrees(const Caller& caller, u32 peer, Pair theirs) {
   return false;
 }
 
-// Waits until the link has `room` for a message and has delivered a `message`, as far as it is asked.
-DEVICE bool await(const Caller& caller, Link& link, bool room, u32 outstanding, bool message) {
+// Waits until the link has `room` for a message and has delivered a `message`, as far as it is asked. An acquire empties
+// the block's cache, so a message that has no slot does without.
+template <bool Acquires = true> DEVICE bool await(const Caller& caller, Link& link, bool room, u32 outstanding, bool message) {
   Pair theirs;
   for (SpinWait wait(caller);;) {
     if (room && has_room(link, outstanding)) room = false;
-    if (message && arrived(link, theirs)) {
+    if (message && arrived<Acquires>(link, link.received, theirs)) {
       if (!agrees(caller, link.peer, theirs)) return false;
       message = false;
     }

@@ -4,9 +4,12 @@
 // peers what the rank offers. If they all offer the same, that settles it. Otherwise the lane follows the verdict of
 // lane 0, which is the only one that every peer is sure to run.
 //
-// No peer may see a message on lane 0 before the offer, so a fence stands between the two.
+// A message may overtake the offer, so its header says whether the call is spread.
 #pragma once
 #include "link.h"
+
+// The second extra word in the header of a spread call. No address has this value.
+constexpr u64 kSpreads = (1ull << 56) - 2;
 
 // One lane's offer.
 struct Offer {
@@ -26,13 +29,12 @@ DEVICE void give_verdict(State* state, Offer offer, bool spreads) { store_relaxe
 
 // A peer that makes no offer begins the first call, with a message to every rank.
 DEVICE bool hears_on_first_lane(const Caller& caller, Offer offer, const Link& link, u32& has_failed) {
-  bool has_begun = false;
   for (SpinWait wait(caller);;) {
     u64 theirs = offer_of(link);
-    if (theirs >> 32 == offer.word() >> 32 || has_begun) return theirs == offer.word();
-    Pair descriptor;
-    has_begun = arrived(link, descriptor);
-    if (!has_begun && !wait.lasts(link.peer)) return has_failed = 1, false;
+    Pair extra = load_pair(cell(link.mine, link.received) + 2);
+    if (theirs >> 32 == offer.word() >> 32) return theirs == offer.word();
+    if (untag(extra, link.received)) return extra.second == kSpreads;
+    if (!wait.lasts(link.peer)) return has_failed = 1, false;
   }
 }
 

@@ -44,7 +44,9 @@ impl Launcher {
             let plan = self.plan(&part.request.call);
             let mut task = task(&part.request, &plan);
             task.cut = self.cut(list, part.rank, &plan);
-            task.shift = self.flagged_cut(&plan, 0, threads).map_or(0, |cut| cut.shift);
+            if let Some(cut) = self.flagged_cut(&plan, 0, threads) {
+                (task.shift, task.messages) = (cut.shift, cut.messages);
+            }
             task.extras = self.extras(list, part, &plan)?;
             packed.lanes = packed.lanes.max(plan.cut.lanes);
             if let Some((lanes, plan)) = offer.as_ref().map(|offer| &offer.spreads[index]) {

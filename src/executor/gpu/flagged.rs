@@ -102,7 +102,7 @@ impl Launcher {
 
         let cuts = || tasks.iter().flat_map(|task| [&task.cut, &task.spread]);
         let blocks = cuts().map(|cut| cut.first_lane + cut.lanes).max()?;
-        let movers = cuts().map(|cut| messages(bytemuck::cast(cut.outline)) << cut.shift).max()?;
+        let movers = cuts().map(|cut| u32::from(cut.messages) << cut.shift).max()?;
         let table_words = offer.as_ref().map_or(0, |_| usize::from(blocks).div_ceil(4));
         Some(Flagged {
             kernel,
@@ -125,15 +125,17 @@ impl Launcher {
             return None;
         }
         let outline = [0, 1].map(|word| self.plans.get(plan)[word]);
+        let Outline { pushes, pulls, keeps, .. } = bytemuck::cast(outline);
+        let messages = (pushes.count + keeps).max(pulls.count).max(1);
         let lines = (cut.share_bytes as u32 / 8).next_power_of_two();
         Some(FlaggedCut {
             total_bytes: cut.total_bytes as u32,
             chunk_bytes: cut.chunk_bytes as u32,
             share_bytes: cut.share_bytes as u32,
-            shift: lines.min(threads / messages(bytemuck::cast(outline))).ilog2() as u8,
+            shift: lines.min(threads / u32::from(messages)).ilog2() as u8,
             first_lane: first_lane as u8,
             lanes: cut.lanes as u8,
-            spare: 0,
+            messages,
             outline,
         })
     }
@@ -144,10 +146,4 @@ impl Launcher {
 fn tasks_in<'a>(words: &'a mut [u64], parts: &[Part]) -> (&'a mut [FlaggedTask], &'a mut [u64]) {
     let (tasks, rest) = words.split_at_mut(parts.len() * TASK_WORDS);
     (bytemuck::cast_slice_mut(tasks), rest)
-}
-
-/// The most messages that a block moves side by side. A copy to the rank's own output counts as one.
-#[inline]
-fn messages(Outline { pushes, pulls, keeps, .. }: Outline) -> u32 {
-    (pushes.count + keeps).max(pulls.count).max(1).into()
 }

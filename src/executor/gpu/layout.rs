@@ -80,8 +80,9 @@ layouts! {
         wire: u8,
         lanes: u8,
         shift: u8,
+        messages: u8,
         spread_from: u8,
-        spare: [u8; 4],
+        spare: [u8; 3],
         cut: Cut,
         spread: Cut,
     }
@@ -119,7 +120,7 @@ layouts! {
         shift: u8,
         first_lane: u8,
         lanes: u8,
-        spare: u8,
+        messages: u8,
         outline: [u64; 2],
     }
 
