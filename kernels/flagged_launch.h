@@ -4,7 +4,6 @@
 #pragma once
 #include "flagged.h"
 #include "offer.h"
-#include "pack.h"
 
 // A block's shared memory. Each word is for one barrier, which all threads leave with the same answer.
 struct Votes { u32 was_closed, has_declined, offer_has_failed, call_has_failed; };
@@ -16,7 +15,8 @@ struct Lane {
   bool is_open;
 };
 
-// In a replay, and if all threads must `agree` on whether the rank is open, it ends with a barrier.
+// In a replay, and if all threads must `agree` on whether the rank is open, it ends with a barrier. The first thread has
+// the `abort` word.
 DEVICE Lane open_lane(Votes& votes, const FlaggedLaunch& launch, bool agree, u64 abort) {
   const Rank& rank = launch.rank;
   Link *links = rank.links + block_index() * rank.link_count, link = {};
@@ -72,23 +72,12 @@ DEVICE bool agree_to_spread(Votes& votes, const FlaggedLaunch& launch, const Lan
   return !votes.has_declined;
 }
 
-// A lane that has a call to itself may take several passes over it, each of which would wait for memory.
-DEVICE void prefetch_input(const FlaggedLaunch& launch, FlaggedCall call, FlaggedCut cut) {
-  if (cut.lanes > 1 || cut.outline.pushes.count == 0 || thread_index() < 32) return;
-  u32 bytes = cut.outline.pushes.by_peer ? cut.total_bytes : lesser(cut.chunk_bytes, cut.total_bytes);
-  ROLLED for (u32 at = (thread_index() - 32) * kSectorBytes; at < bytes; at += (launch.threads - 32) * kSectorBytes) prefetch(call.input + at);
-}
-
 DEVICE void run_flagged_group(Votes& votes, const Arguments& arguments) {
   const FlaggedLaunch launch = leading<FlaggedLaunch>(arguments);
   u64 abort = thread_index() == 0 ? abort_of(launch.replay) : 0;
   u32 own_tasks = launch.offer ? argument_at<u64>(arguments, task_at(launch.tasks) + block_index() / 4) >> block_index() % 4 * 16 : 0;
   u32 first = own_tasks & 0xff, end = own_tasks >> 8 & 0xff;
-  // The first read of an argument is slow, so these come while the abort word is on its way.
-  FlaggedCall first_call = call_of(arguments, first < end ? first : 0);
-  FlaggedCut first_cut = cut_of(arguments, first < end ? first : 0, true);
   Lane lane = open_lane(votes, launch, true, abort);
-  if (lane.is_open && first < end) prefetch_input(launch, first_call, first_cut);
   bool spreads = lane.is_open && launch.offer && agree_to_spread(votes, launch, lane, call_of(arguments, 0));
   if (votes.offer_has_failed) lane.is_open = false;
   if (!spreads) first = 0, end = lane.is_open ? launch.tasks : 0;

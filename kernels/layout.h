@@ -240,7 +240,7 @@ template <class T> DEVICE T leading(const Arguments& arguments) {
   return bit_cast<T>(words);
 }
 
-// The same from the word `first` on.
+// The same from the word `first` on, which is known only at run time. Unlike the first ones, these take registers.
 template <class T> DEVICE T argument_at(const Arguments& arguments, u32 first) {
   struct { u64 word[sizeof(T) / 8]; } words;
   UNROLLED for (u32 i = 0; i < sizeof(T) / 8; i++) words.word[i] = opaque(arguments.word[first + i]);

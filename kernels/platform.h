@@ -14,7 +14,6 @@
 //   add_device, swap_device     read-modify-writes, only ever on the device's own memory
 //   load_pack, store_pack       16 aligned bytes of plain data
 //   load_shared_pack            the same, where a neighbouring thread reads them too
-//   prefetch                    a hint that the block will read the sector at this address
 //   from_half, to_half          IEEE binary16
 #pragma once
 

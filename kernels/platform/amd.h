@@ -105,8 +105,6 @@ DEVICE Pack load_pack(const u8* at) {
 
 DEVICE Pack load_shared_pack(const u8* at) { return load_pack(at); }
 
-DEVICE void prefetch(const u8*) {}
-
 DEVICE void store_pack(u8* at, Pack pack) {
   *(Global<Words>*)at = Words{pack.word[0], pack.word[1], pack.word[2], pack.word[3]};
 }

@@ -104,8 +104,6 @@ DEVICE Pack load_shared_pack(const u8* at) {
   return pack;
 }
 
-DEVICE void prefetch(const u8* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
-
 DEVICE void store_pack(u8* at, Pack pack) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(pack.word[0]), "r"(pack.word[1]),
                "r"(pack.word[2]), "r"(pack.word[3]));

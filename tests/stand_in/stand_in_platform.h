@@ -73,8 +73,6 @@ DEVICE Pack load_pack(const u8* at) {
 
 DEVICE Pack load_shared_pack(const u8* at) { return load_pack(at); }
 
-DEVICE void prefetch(const u8*) {}
-
 DEVICE void store_pack(u8* at, Pack pack) {
   if (stand_in::store_lands(at, sizeof pack, &pack)) *(Pack*)at = pack;
 }
