@@ -1,7 +1,7 @@
 //! A group is one operation on all of its streams, and its sends and receives progress together.
 
 use crate::job::{Site, at_both_sites};
-use crate::nccl::{UINT32, group, ncclAlltoAll, ncclCommDestroy};
+use crate::nccl::{FLOAT32, SUM, UINT32, group, ncclAllReduce, ncclAlltoAll, ncclCommDestroy};
 use crate::rank::{A_WHILE, expect};
 use crate::runtime::Stream;
 
@@ -12,6 +12,7 @@ at_both_sites!(
     a_group_waits_for_all_of_its_streams,
     a_group_keeps_its_order_across_communicators,
     ranks_may_group_small_calls_differently,
+    a_group_that_is_made_again_works_on_its_new_buffers,
     a_mismatch_among_small_calls_is_an_error,
     many_sends_to_one_peer_hold_up_no_other,
     eight_tiny_sends_need_no_receive,
@@ -123,6 +124,34 @@ fn ranks_may_group_small_calls_differently(site: Site) {
             }
         });
     }
+}
+
+/// The calls are as long as a lane can carry on the flagged wire. Their counts and addresses are odd and even.
+fn a_group_that_is_made_again_works_on_its_new_buffers(site: Site) {
+    const CALLS: usize = 30;
+    const ROOM: usize = 4100;
+    site.job(2).run(|me| {
+        let (comm, stream, words) = (me.join(), me.stream, CALLS * ROOM);
+        let floats = |value: &dyn Fn(usize) -> usize| {
+            Vec::from_iter((0..words).map(|at| (value(at) as f32).to_bits()))
+        };
+        let input = me.upload(&floats(&|at| at + me.rank));
+        for (longest, skew) in
+            [100, 4096].into_iter().flat_map(|longest| (0..3).map(move |skew| (longest, skew)))
+        {
+            let (output, count) = (me.filled(0, words), |call: usize| longest - 3 * call);
+            group(|| {
+                for (call, at) in (skew..words).step_by(ROOM).enumerate() {
+                    ncclAllReduce(input.at(at), output.at(at), count(call), FLOAT32, SUM, comm, stream).ok();
+                }
+            });
+            let found = stream.read(output, words);
+            comm.state().ok();
+            let is_summed = |at: usize| (skew..skew + count(at / ROOM)).contains(&(at % ROOM));
+            let expected = floats(&|at| if is_summed(at) { 2 * at + 1 } else { 0 });
+            assert_eq!((0..words).find(|&at| found[at] != expected[at]), None, "{longest} from word {skew}");
+        }
+    });
 }
 
 fn a_mismatch_among_small_calls_is_an_error(site: Site) {
