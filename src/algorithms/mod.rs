@@ -76,7 +76,8 @@ pub(crate) fn schedule(topology: &Topology, choice: Choice, call: &Call, rank: u
     }
     if call.premultiplied {
         schedule.premultiply();
-    } else if topology.mesh().is_some_and(Mesh::has_pcie) && choice.wire == Wire::Slots {
+    }
+    if topology.mesh().is_some_and(Mesh::has_pcie) && can_pipeline(call, choice.wire) {
         schedule.pipeline();
     }
     if call.biased {
@@ -87,6 +88,11 @@ pub(crate) fn schedule(topology: &Topology, choice: Choice, call: &Call, rank: u
         schedule.quantise(|peer| topology.is_slow(rank, peer));
     }
     schedule
+}
+
+/// Whether the call's rounds overlap over PCIe. A product waits in scratch, which holds only one slice.
+pub(crate) fn can_pipeline(call: &Call, wire: Wire) -> bool {
+    wire == Wire::Slots && !call.premultiplied
 }
 
 /// Every rank that some schedule of `rank` may use, in order. The relation is symmetric.

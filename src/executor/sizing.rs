@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use convoke_transports::{CELLS, Geometry, INLINE_BYTES};
 
-use crate::algorithms::{Engine, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, Mesh, Topology};
+use crate::algorithms::{Engine, GPU_FLAGGED_SENT, MAX_FLAGGED_GPUS, Mesh, Topology, can_pipeline};
 use crate::call::Call;
 use crate::device::host::quantised::{self, BLOCK_ELEMENTS};
 use crate::schedule::{Layout, Wire};
@@ -33,10 +33,12 @@ const PLAIN_LANE_BYTES: usize = 16 * KIB;
 /// Between hosts they are those of one chunk, since each of a lane's messages costs a proxy a send and a receive.
 const NETWORK_LANE_BYTES: usize = 64 * KIB;
 
-/// What a GPU lane sends to all its peers in one round, and the bounds on that for all lanes together. With less,
-/// lanes wait too often; with more, the slots leave the L2 cache.
+/// What a GPU lane sends to all its peers in one round, and the bounds on that for all of a rank's lanes together. With
+/// less, lanes wait too often, since a round costs about 3 µs; with more, the slots leave the L2 cache.
 const GPU_ROUND_BYTES: usize = 256 * KIB;
 const GPU_ROUNDS_BYTES: (usize, usize) = (4 * MIB, 8 * MIB);
+/// The lanes of all ranks together may always send this much. So up to four ranks get longer rounds.
+const MESH_ROUNDS_BYTES: usize = 32 * MIB;
 
 /// Room among the flagged lines for shares that are rounded up.
 const SPARE_LINE_BYTES: usize = 256;
@@ -227,10 +229,7 @@ impl Sizing {
             room => room,
         };
         let room = room.min(self.scratch_bytes.checked_div(layout.scratch).unwrap_or(usize::MAX));
-        let room = match self
-            .pipelined_bytes
-            .filter(|_| wire == Wire::Slots && !call.premultiplied && !call.is_compressed)
-        {
+        let room = match self.pipelined_bytes.filter(|_| can_pipeline(call, wire) && !call.is_compressed) {
             Some(bytes) => {
                 let shortest = SHORTEST_PIPELINED_SLICE.max(bytes / lanes / (layout.chunks - 1).max(1));
                 let slices = (share_bytes / shortest).clamp(1, PIPELINED_SLICES);
@@ -265,7 +264,8 @@ fn on_mesh(topology: &Topology, blocks: usize) -> (usize, Geometry) {
     let lanes = blocks.min(GPU_PORTS / peers).max(1);
     let (all, (least, most)) = (lanes.next_power_of_two(), GPU_ROUNDS_BYTES);
     let round_bytes = GPU_ROUND_BYTES.clamp(least / all, most / all);
-    let fifo_bytes = (2 * round_bytes / peers).clamp(64 * KIB, MIB);
+    let round_bytes = round_bytes.max(MESH_ROUNDS_BYTES / ranks.next_power_of_two().max(2) / all);
+    let fifo_bytes = (2 * round_bytes / peers).clamp(64 * KIB, 2 * MIB);
     let (lanes, fifo_bytes) = match mesh.has_pcie() {
         // A block converts int8 more slowly than its share of the link carries it. Further lanes take no further memory.
         true if topology.allows_compression && lanes >= 2 * PCIE_LANES => {
@@ -316,6 +316,18 @@ mod tests {
             cut.share_bytes.div_ceil(cut.slice_bytes)
         };
         assert_eq!([0, 256 * KIB, 4 * MIB, 64 * MIB, 1024 * MIB].map(slices), [0, 1, 5, 64, 512]);
+    }
+
+    #[test]
+    fn few_gpu_ranks_get_longer_slots_and_none_more_than_32_mib_with_a_peer() {
+        let slot_kib = |(ranks, lanes)| {
+            let topology = Topology::new(vec![0; ranks], Engine::Gpu, Mapping::None, false);
+            let Geometry { depth, slot_bytes, .. } = Sizing::new(&topology, (lanes, lanes)).geometry;
+            assert!(lanes * depth * slot_bytes <= 32 * MIB);
+            slot_bytes / KIB
+        };
+        let meshes = [(2, 4), (2, 32), (2, 64), (4, 16), (4, 32), (8, 16), (8, 32)];
+        assert_eq!(meshes.map(slot_kib), [1024, 512, 256, 128, 64, 32, 32]);
     }
 
     #[test]
