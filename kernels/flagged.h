@@ -36,7 +36,7 @@ template <u32 Depth> DEVICE bool pull(const Burst& burst) {
   return true;
 }
 
-// The peer's next lines here follow our next call's header, which follows this call's end.
+// The fence puts these stores before our next call's header. The peer's next lines here depend on its having read that.
 OUTLINED void wipe(const Link* links, u32 link_count, u32 from, u32 bytes, u32 threads) {
   ROLLED for (u32 i = 0; i < link_count; i++)
     ROLLED for (u32 at = thread_index() * 16; at < bytes; at += threads * 16) store_pair((u64*)(links[i].mine + from + at), {});

@@ -31,8 +31,8 @@ OUTLINED void store_ragged(u8* at, u32 bytes, u64 word) {
 template <u32 Depth> struct Stripe { Eight line[Depth]; };
 constexpr u32 kDeepStripe = 4;
 
-// No GPU has a wider warp.
-constexpr u32 kWidestWarp = 64;
+// The first threads, among which some mind the links: a whole warp of any GPU, or half of a smaller block.
+constexpr u32 kLinkThreads = kThreads < 128 ? kThreads / 2 : 64;
 
 // One lane's call. `at` is always a multiple of 8 within the lane's share of a chunk.
 struct Burst {
@@ -59,8 +59,8 @@ struct Burst {
   METHOD u32 peer(u32 link) const { return link + (link >= rank.rank); }
   METHOD u32 wrap(u32 link) const { return link < rank.link_count ? link : link - rank.link_count; }
 
-  // A thread's place among those that move data. The first warp minds the links, so it comes last.
-  METHOD u32 member() const { return thread_index() - kWidestWarp + (thread_index() < kWidestWarp ? threads : 0); }
+  // A thread's place among those that move data. The link threads come last.
+  METHOD u32 member() const { return thread_index() - kLinkThreads + (thread_index() < kLinkThreads ? threads : 0); }
 
   // Each message has a group of threads, which take its lines in turn.
   METHOD u32 message() const { return member() >> cut.shift; }

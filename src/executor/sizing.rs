@@ -37,7 +37,8 @@ const NETWORK_LANE_BYTES: usize = 64 * KIB;
 /// less, lanes wait too often, since a round costs about 3 µs; with more, the slots leave the L2 cache.
 const GPU_ROUND_BYTES: usize = 256 * KIB;
 const GPU_ROUNDS_BYTES: (usize, usize) = (4 * MIB, 8 * MIB);
-/// The lanes of all ranks together may always send this much. So up to four ranks get longer rounds.
+/// But the lanes of all ranks together may always send this much, so a pair gets longer rounds, as do four ranks with few
+/// lanes.
 const MESH_ROUNDS_BYTES: usize = 32 * MIB;
 
 /// Room among the flagged lines for shares that are rounded up.
@@ -319,7 +320,7 @@ mod tests {
     }
 
     #[test]
-    fn few_gpu_ranks_get_longer_slots_and_none_more_than_32_mib_with_a_peer() {
+    fn small_meshes_get_longer_slots_but_at_most_32_mib_with_a_peer() {
         let slot_kib = |(ranks, lanes)| {
             let topology = Topology::new(vec![0; ranks], Engine::Gpu, Mapping::None, false);
             let Geometry { depth, slot_bytes, .. } = Sizing::new(&topology, (lanes, lanes)).geometry;

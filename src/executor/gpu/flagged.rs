@@ -12,7 +12,7 @@ const TASK_WORDS: usize = size_of::<FlaggedTask>() / 8;
 /// The most calls that fit in the arguments.
 const MAX_TASKS: usize = (size_of::<Arguments>() / 8 - HEAD_WORDS - MAX_LANES / 4) / TASK_WORDS;
 
-/// The threads that mind links: a warp of any GPU. They move data only if the others are too few.
+/// `kLinkThreads` of `kernels/line.h`. They move data only if the others are too few.
 const LINK_THREADS: u32 = 64;
 
 /// The launch of a flagged kernel.
