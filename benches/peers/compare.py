@@ -54,6 +54,7 @@ def parse() -> argparse.Namespace:
     nccl.add_argument("--pcie", action="store_true", help="no peer access: all bytes go through host memory")
     nccl.add_argument("--hosts", type=int, default=1, help="that the ranks pose as, to talk over TCP")
     nccl.add_argument("--pause-ms", type=int, help="time single calls, each after that long a silence")
+    nccl.add_argument("--group", type=int, default=0, metavar="CALLS", help="time groups of that many calls")
     nccl.add_argument("--launched", action="store_true", help="time calls one by one, not from a graph")
     nccl.add_argument("--compress", action="store_true", help="add convoke in int8, and leave NCCL out")
     nccl.set_defaults(measure=beside_nccl)
@@ -74,7 +75,7 @@ def beside_nccl(options: argparse.Namespace, timer: Path) -> dict[str, Times]:
     is_slow = options.pcie or options.hosts > 1
     usual_sizes = [1 << bits for bits in range(10, 28 if is_slow else 30, 2)]
     sizes = ",".join(map(str, options.sizes or usual_sizes))
-    words = [f"{name}={getattr(options, name)}" for name in ("ranks", "calls", "type", "offset")]
+    words = [f"{name}={getattr(options, name)}" for name in ("ranks", "calls", "type", "offset", "group")]
     words += [f"sizes={sizes}", f"in_place={options.in_place:d}", f"peer_access={not options.pcie:d}"]
     words += [f"hosts={options.hosts}", f"pause_ms={'' if options.pause_ms is None else options.pause_ms}"]
     blocks = str(options.blocks or 128 // options.ranks)

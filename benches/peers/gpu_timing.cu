@@ -2,7 +2,7 @@
 // A thread per rank; rank r is on GPU r modulo their number. compare.py builds and runs it.
 //
 //   gpu_timing LIBRARY [ranks=2] [calls=all_reduce,all_gather] [sizes=1024,65536] [type=f32|bf16|f16]
-//              [offset=ELEMENTS] [in_place=1] [windows=1] [peer_access=0] [hosts=2] [pause_ms=50] [compress=1]
+//              [offset=ELEMENTS] [in_place=1] [windows=1] [peer_access=0] [hosts=2] [pause_ms=50] [compress=1] [group=30]
 //
 // A size is that of the largest buffer, in bytes. With `windows`, buffers come from ncclMemAlloc and are
 // registered, which is NCCL's fastest mode. Each row has the call, the size, and microseconds per call
@@ -11,6 +11,7 @@
 // With `hosts`, the ranks pose as that many hosts, each with its own copy of the library, and talk over TCP.
 // With `compress`, convoke carries large sums in int8, and they are checked against its bound.
 // With `pause_ms`, each repeat is one call, after that long a silence.
+// With `group`, each repeat is one group of that many calls.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -112,7 +113,7 @@ double now_us() { return std::chrono::duration<double, std::micro>(std::chrono::
 std::map<std::string, std::string> options = {
     {"ranks", "2"}, {"calls", "all_reduce,all_gather,reduce_scatter"}, {"sizes", "1024,16384,262144,4194304,67108864,536870912"},
     {"type", "f32"}, {"offset", "0"}, {"in_place", "0"}, {"windows", "0"}, {"peer_access", "1"},
-    {"hosts", "1"}, {"pause_ms", ""}, {"compress", "0"}};
+    {"hosts", "1"}, {"pause_ms", ""}, {"compress", "0"}, {"group", "0"}};
 
 size_t number(const char* option) { return std::stoull(options.at(option)); }
 
@@ -176,7 +177,13 @@ class Rank {
 
     bool is_fast = number("peer_access") && number("hosts") == 1;
     int calls = !options["pause_ms"].empty() ? 1 : is_fast ? (bytes <= 4 << 20 ? 100 : 10) : std::clamp<int>((32 << 20) / bytes, 2, 50);
-    auto launch = [&] { for (int i = 0; i < calls; i++) it.enqueue(comm_, stream_); };
+    int group = number("group");
+    if (group) calls = group;
+    auto launch = [&] {
+      if (group) NCCL(ncclGroupStart);
+      for (int i = 0; i < calls; i++) it.enqueue(comm_, stream_);
+      if (group) NCCL(ncclGroupEnd);
+    };
     double launched = timed(it, launch) / calls;
     cudaGraph_t graph;
     cudaGraphExec_t replay;
