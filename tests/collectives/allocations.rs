@@ -81,7 +81,7 @@ fn check(setup: Setup) {
 }
 
 #[test]
-fn each_of_eight_ranks_takes_at_most_64_mib_of_its_gpu() {
+fn each_of_two_or_eight_ranks_takes_at_most_64_mib_of_its_gpu() {
     let Some(variables) = support::tools::stand_in_env() else { return };
     let prepare = |command: &mut Command| {
         command.envs(variables.clone()).env("STAND_IN_DEVICES", "8").env("STAND_IN_MULTIPROCESSORS", "132");
@@ -89,8 +89,12 @@ fn each_of_eight_ranks_takes_at_most_64_mib_of_its_gpu() {
     support::in_child(prepare, || {
         let gpus = Device::gpus().unwrap();
         let free = || gpus[0].memory().unwrap().free;
-        let (before, _ranks) = (free(), Communicator::threads(&gpus).unwrap());
-        let used = before - free();
-        assert!((1..=64 << 20).contains(&used), "{used} bytes");
+        let mut alive = Vec::new();
+        for ranks in [8, 2] {
+            let before = free();
+            alive.push(Communicator::threads(&gpus[..ranks]).unwrap());
+            let used = before - free();
+            assert!((1..=64 << 20).contains(&used), "{used} bytes for each of {ranks}");
+        }
     });
 }
