@@ -168,7 +168,7 @@ DEVICE bool untag(Pair& words, u64 message) {
 
 // Reads a message's descriptor, if it is there. If it `Acquires`, so are its slot and all earlier ones after that.
 template <bool Acquires = true> DEVICE bool arrived(const Link& link, u64 message, Pair& descriptor) {
-  descriptor = Acquires ? poll_pair(cell(link.mine, message)) : load_pair(cell(link.mine, message));
+  descriptor = Acquires ? poll_pair(cell(link.mine, message)) : peek_pair(cell(link.mine, message));
   if (!untag(descriptor, message)) return false;
   if (Acquires) acquire_polled();
   return true;

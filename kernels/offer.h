@@ -31,7 +31,7 @@ DEVICE void give_verdict(State* state, Offer offer, bool spreads) { store_relaxe
 DEVICE bool hears_on_first_lane(const Caller& caller, Offer offer, const Link& link, u32& has_failed) {
   for (SpinWait wait(caller);;) {
     u64 theirs = offer_of(link);
-    Pair extra = load_pair(cell(link.mine, link.received) + 2);
+    Pair extra = peek_pair(cell(link.mine, link.received) + 2);
     if (theirs >> 32 == offer.word() >> 32) return theirs == offer.word();
     if (untag(extra, link.received)) return extra.second == kSpreads;
     if (!wait.lasts(link.peer)) return has_failed = 1, false;

@@ -10,6 +10,7 @@
 //   load_relaxed, load_acquire, store_relaxed, load_pair, store_pair, store_register
 //                               single 8-byte accesses at system scope (4 bytes for a register); a pair is two
 //   poll_pair, acquire_polled   together an acquiring `load_pair`; the second is needed only once the flag is there
+//   peek_pair                   a `load_pair` in one trip over a link
 //   fence_release, fence_full   at system scope; fence_device is a release at device scope
 //   add_device, swap_device     read-modify-writes, only ever on the device's own memory
 //   load_pack, store_pack       16 aligned bytes of plain data
@@ -41,11 +42,14 @@ struct Pair { u64 first, second; };
 #endif
 
 // Hides where a value came from. Without it clang merges the addresses of kernel arguments with others, and
-// for NVIDIA must then copy all arguments to local memory.
+// for NVIDIA must then copy all arguments to local memory. It also keeps what follows from a value from being worked out
+// ahead of a loop, which would fill the registers. AMD needs only that, so its arguments stay scalar.
 template <class T> DEVICE T opaque(T value) {
 #if defined(__CUDA_ARCH__)
   if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
   else asm volatile("" : "+r"(value));
+#elif defined(__AMDGCN__)
+  if constexpr (sizeof(T) == 4) asm volatile("" : "+v"(value));
 #endif
   return value;
 }

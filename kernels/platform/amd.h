@@ -58,11 +58,12 @@ DEVICE u64 load_acquire(const u64* at) {
 }
 
 // A volatile load passes the caches as an atomic one does, and may be 16 bytes wide. Only the fence invalidates them.
-DEVICE Pair poll_pair(const u64* at) {
+DEVICE Pair peek_pair(const u64* at) {
   Longs longs = *(const volatile Global<Longs>*)at;
   return {longs.x, longs.y};
 }
 
+DEVICE Pair poll_pair(const u64* at) { return peek_pair(at); }
 DEVICE void acquire_polled() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""), order_cache_control(); }
 
 // One 16-byte store, so that a wave fills whole lines on PCIe. Where an atomic store has a scope, so has a volatile

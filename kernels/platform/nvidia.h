@@ -55,6 +55,8 @@ DEVICE Pair load_pair(const u64* at) {
   return pair;
 }
 
+DEVICE Pair peek_pair(const u64* at) { return load_pair(at); }
+
 DEVICE Pair poll_pair(const u64* at) {
   Pair pair;
   asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(pair.first), "=l"(pair.second) : "l"(at) : "memory");

@@ -149,7 +149,10 @@ fn check(family: &Family) {
             }
             if kernel != "ncclKernel_convoke_wait" {
                 // A flagged line is valid by itself, and a stamp goes to the host. Neither needs a peer's flush.
-                let has_slots = !matches!(kernel, "ncclKernel_convoke_flagged" | "ncclKernel_convoke_stamp");
+                let has_slots = !matches!(
+                    kernel,
+                    "ncclKernel_convoke_flagged" | "ncclKernel_convoke_group" | "ncclKernel_convoke_stamp"
+                );
                 check_releases(family, &code, has_slots);
             }
         }

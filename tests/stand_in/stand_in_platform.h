@@ -39,6 +39,7 @@ DEVICE Pair load_pair(const u64* at) {
   return {__atomic_load_n(at, __ATOMIC_RELAXED), __atomic_load_n(at + 1, __ATOMIC_RELAXED)};
 }
 
+DEVICE Pair peek_pair(const u64* at) { return load_pair(at); }
 DEVICE Pair poll_pair(const u64* at) { return load_pair(at); }
 DEVICE void acquire_polled() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
 
