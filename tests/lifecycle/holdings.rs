@@ -6,10 +6,11 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use crate::c_abi::{SUCCESS, ncclMemAlloc, ncclMemFree};
+use crate::support::wait_until;
 
-/// Counts by kind. Those that are zero are left out.
+/// Counts by kind, and of proxies by name. Those that are zero are left out.
 #[derive(Debug, PartialEq)]
-pub struct Holdings(BTreeMap<&'static str, usize>);
+pub struct Holdings(BTreeMap<String, usize>);
 
 impl Holdings {
     pub fn now() -> Self {
@@ -21,13 +22,22 @@ impl Holdings {
             line.contains("memfd:convoke") || line.starts_with("VmFlags") && line.contains(" wf")
         };
         let system = [
-            ("proxies", stats.filter(|stat| is_live_proxy(stat)).count()),
             ("descriptors", fs::read_dir("/proc/self/fd").unwrap().count()),
             ("segments", maps.lines().filter(is_segment).count()),
         ];
         let kinds = [c"allocations", c"pinned", c"imports", c"streams", c"events", c"graphs"];
         let on_gpus = kinds.map(|kind| (kind.to_str().unwrap(), live(kind)));
-        Self(system.into_iter().chain(on_gpus).filter(|&(_, count)| count > 0).collect())
+        let held = system.into_iter().chain(on_gpus).filter(|&(_, count)| count > 0);
+        let mut counts: BTreeMap<_, _> = held.map(|(kind, count)| (kind.to_owned(), count)).collect();
+        stats.filter_map(|stat| live_proxy(&stat)).for_each(|name| *counts.entry(name).or_default() += 1);
+        Self(counts)
+    }
+
+    /// What the ranks so far keep for good. A setup proxy ends only after it has handed over its rank.
+    pub fn after_start_up() -> Self {
+        wait_until("start-up has ended", || !Self::now().0.contains_key("convoke-setup"));
+        free_dropped();
+        Self::now()
     }
 
     /// Fails unless the process comes to hold just this again. Much is released in the background, and
@@ -35,19 +45,21 @@ impl Holdings {
     #[track_caller]
     pub fn expect_again(&self) {
         let deadline = Instant::now() + Duration::from_secs(60);
-        crate::support::wait_until("all is released", || {
+        wait_until("all is released", || {
             free_dropped();
-            Self::now() == *self || Instant::now() > deadline
+            let now = Self::now();
+            assert!(now == *self || Instant::now() < deadline, "{now:?} is not {self:?}");
+            now == *self
         });
-        assert_eq!(Self::now(), *self);
     }
 }
 
-/// A thread is listed for a moment after it has been joined, with the kernel's flag `PF_EXITING`.
-fn is_live_proxy(stat: &str) -> bool {
-    let flags =
-        stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6)?.parse::<u32>().ok());
-    stat.contains("(convoke") && flags.is_some_and(|flags| flags & 4 == 0)
+/// The thread's name, if it is a proxy. One is listed for a moment after it has been joined, with the kernel's flag
+/// `PF_EXITING`.
+fn live_proxy(stat: &str) -> Option<String> {
+    let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
+    let flags: u32 = fields.split_whitespace().nth(6)?.parse().ok()?;
+    (name.starts_with("convoke") && flags & 4 == 0).then(|| name.to_owned())
 }
 
 /// Frees something, which takes all dropped GPU memory along unless a kernel is in the way.

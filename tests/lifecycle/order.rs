@@ -133,10 +133,24 @@ fn a_captured_call_adds_one_node() {
 }
 
 #[test]
+fn a_capture_that_finds_a_call_running_has_one_more_node_to_wait_for_it() {
+    Job::new(Site::Gpu, 1).run(|me| {
+        let [mut rank, mut peer] = me.threads();
+        let stream = rank.buffers.stream();
+        rank.start(Work::Sum(TINY)).unwrap();
+        assert_eq!(driver::count_nodes(&stream, || rank.start(Work::Sum(TINY)).unwrap()), 5);
+        peer.sum(TINY).unwrap();
+        rank.finish().unwrap();
+    });
+}
+
+#[test]
 fn across_hosts_a_graph_has_one_more_node_to_wake_the_proxy() {
     Job::new(Site::GpuTcp, 2).run(|me| {
         let mut rank = me.join();
         let stream = rank.buffers.stream();
+        // A capture gives the GPU only a moment to show that it is idle, which a crowded machine may miss.
+        rank.communicator.synchronize().unwrap();
         let nodes =
             driver::count_nodes(&stream, || (0..10).for_each(|_| rank.start(Work::Sum(TINY)).unwrap()));
         assert_eq!(nodes, 14);

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use crate::holdings::{Holdings, free_dropped, live};
+use crate::holdings::{Holdings, live};
 use crate::job::{Job, Site};
 use crate::rank::{LARGE, TINY, Work, expect_error};
 use crate::support::{self, role};
@@ -34,8 +34,7 @@ fn destroyed_communicators_leave_nothing_and_share_one_stream_per_gpu() {
     for site in Site::BOTH {
         Job::new(site, 2).run(|me| {
             let parent = me.join();
-            free_dropped();
-            let (before, streams) = (Holdings::now(), live(c"streams"));
+            let (before, streams) = (Holdings::after_start_up(), live(c"streams"));
             for _ in 0..5 {
                 let child = parent.communicator.split(Some(0), 0).unwrap().unwrap();
                 assert_eq!(live(c"streams"), streams);
