@@ -179,11 +179,15 @@ fn a_rank_that_is_a_fifth_slower_stands_out_and_those_that_it_delays_do_not() {
         for (layout, culprit, named) in [("1 1 2 2", 2, usize::MAX), (LAYOUT, 3, 1)] {
             let job = Job::start(hosts, layout, &format!("groups slow {culprit}"));
             let came_last = |rank: &Value| rank["overall"]["came_last"].as_u64() > Some(15);
+            // This one waits for the culprit, on the same kind of device, and then holds up a third.
+            let is_delayed = |rank: &Value| {
+                rank["pid"] == job.ranks[culprit - 2].id() && rank["overall"]["waited_s"].as_f64() > Some(0.2)
+            };
             wait_until("the job runs", || job.ranks.iter().all(|rank| rank.output().contains("under way")));
             ask_until(hosts, |it| {
                 let slow: Vec<_> = items(&it["stragglers"]).take(named).map(|rank| &rank["pid"]).collect();
-                slow == [job.ranks[culprit].id()]
-                    && items(&it["communicators"]).flat_map(|it| items(&it["ranks"])).any(came_last)
+                let ranks = || items(&it["communicators"]).flat_map(|it| items(&it["ranks"]));
+                slow == [job.ranks[culprit].id()] && ranks().any(came_last) && ranks().any(is_delayed)
             });
             println!("{}", status(hosts, &[&job.ranks[0].id().to_string()]));
         }
@@ -312,6 +316,11 @@ fn traces_merge_into_a_timeline_on_which_the_clocks_agree() {
         );
         assert!(named("all_reduce").all(|call| call["ts"].as_f64() < Some(600e6)));
         assert_eq!(named("all_reduce").filter(|call| call["args"]["number"] == 10).count(), 8);
-        assert!(named("waits for rank 1").count() >= 5);
+        for name in ["tp, rank 0 on hip:0", "rank 0 on host"] {
+            let is_named = |track: &&Value| track["args"]["name"].as_str().unwrap().ends_with(name);
+            let tracks: Vec<_> = named("thread_name").filter(is_named).map(|track| &track["tid"]).collect();
+            let is_long = |wait: &&Value| tracks.contains(&&wait["tid"]) && wait["dur"].as_f64() > Some(1e3);
+            assert!(named("waits for rank 1").filter(is_long).count() >= 5, "{name}");
+        }
     });
 }

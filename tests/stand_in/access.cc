@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <utility>
 #include <vector>
 
@@ -115,6 +116,8 @@ unsigned long long nanoseconds() {
   constexpr uint64_t kInterruption = 2'000'000'000;
   thread_local std::pair<int, uint64_t> latest;
   auto& launch = static_cast<const NumberedLaunch&>(current_launch());
+  if (launch.kernel != kernel_named("ncclKernel_convoke_probe"))
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
   // Every block's clock starts at its first reading.
   std::pair now(launch.device, launch.number);
   if (std::exchange(latest, now) == now) return (picoseconds + 999) / 1000;

@@ -22,8 +22,8 @@ unsigned thread_index();
 unsigned block_index();
 void block_barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE());
 void relax();
-// The block's clock. Only its accesses move it, each by what the settings say of its link, so that
-// timings are the same on every run.
+// The real time, except in the probe kernel, where each block has a clock of its own. Only its accesses
+// move that, each by what the settings say of its link, so that link tests agree on every run.
 unsigned long long nanoseconds();
 
 // These end the process unless this device may access `len` bytes, aligned to `len`, at `address`.

@@ -33,10 +33,10 @@
 //                                                 and its handle never comes again
 //                                  before 7.2     the links into gfx1200 and gfx1201 are stale
 //                                tests/amd/answers.rs compares 5.2 and 6.3 with the real ones.
-//   STAND_IN_PEER_SPEED=         What a kernel's clock shows of a link: a flag's trip in ns, and MB/s.
+//   STAND_IN_PEER_SPEED=         What the probe's clock shows of a link: a flag's trip in ns, and MB/s.
 //   STAND_IN_HOST_SPEED=         Unset, they are the library's nominal figures.
 //   STAND_IN_OWN_SPEED=
-//   STAND_IN_INTERRUPT=N         The clock of every Nth kernel of a device loses 2 ms.
+//   STAND_IN_INTERRUPT=N         A probe that is an Nth kernel of its device loses 2 ms.
 //   STAND_IN_TRAFFIC=1           Counts the bytes that kernels move to and from peers and the host.
 //   STAND_IN_MULTIPROCESSORS=8   Those of each card.
 //   STAND_IN_MEMORY=4294967296   The bytes that a process may allocate on each card.
